@@ -1,0 +1,41 @@
+"""What the package tells its user: errors and notices."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Anything that a user can cause. The message gives the cause, then the remedy."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}" if remedy else cause)
+
+
+class Notice(UserWarning):
+    """Something worth knowing that did not stop the work."""
+
+
+_given: set[str] = set()
+
+
+def notice(message: str, *, once: bool = False) -> None:
+    """Warn with a `Notice`; with `once`, only the first time in this process."""
+    if once and message in _given:
+        return
+    _given.add(message)
+    warnings.warn(message, Notice, stacklevel=2)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A remedy for a misspelt name: the nearest known one, or a list of them."""
+    names = list(known)
+    listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    close = difflib.get_close_matches(name, names, n=1)
+    return (f"Did you mean {close[0]}? " if close else "") + f"Known: {listed or 'none'}."
+
+
+def last_line(error: BaseException) -> str:
+    """The gist of another library's exception, without its stack trace."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[-1][:300] if lines else type(error).__name__

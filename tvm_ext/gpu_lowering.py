@@ -1,0 +1,41 @@
+"""Turns a scheduled GPU PrimFunc into plain loops, as `lowering` does for a CPU."""
+
+from collections.abc import Sequence
+
+import tvm
+from tvm import s_tir, tirx
+
+
+def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) -> tirx.PrimFunc:
+    """`func` without blocks. With `shapes`, callers pass its arguments under those instead."""
+    steps = [
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerCrossThreadReduction(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LiftThreadBinding(),
+        # A tile shrinks to its registers only once the divisions in its indices have cancelled.
+        s_tir.transform.StmtSimplify(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.UnifyThreadBinding(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+        # Unrolling before TVM vectorises settles every choice that depends on a place in a tile.
+        tirx.transform.UnrollLoop(),
+        tirx.transform.ConvertSSA(),
+    ]
+    mod = tvm.IRModule({"main": func.without_attr("global_symbol")})
+    for step in steps:
+        mod = step(mod)
+    return _viewing(mod["main"], shapes) if shapes else mod["main"]
+
+
+def _viewing(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]]) -> tirx.PrimFunc:
+    params, views = list(func.params), []
+    for position, (view, shape) in enumerate(zip(func.params, shapes, strict=True)):
+        if tuple(map(int, view.ty.shape)) != tuple(shape):
+            params[position] = tirx.decl_buffer(shape, view.ty.dtype, view.name, layout=None)
+            views.append(tirx.DeclBuffer(view, data=tirx.buffer_data(params[position])))
+    body = tirx.SeqStmt([*views, func.body]) if views else func.body
+    return tirx.PrimFunc(params, body, attrs=func.attrs)

@@ -1,0 +1,92 @@
+"""Hardware descriptions: the few facts about a CPU that the schedules' defaults follow from."""
+
+from dataclasses import dataclass, replace
+
+KIB = 1024
+FLOAT_BYTES = 4
+
+#: For each architecture: its LLVM triple, and the CPU to assume when none is named.
+ARCHITECTURES = {
+    "x86_64": ("x86_64-linux-gnu", "x86-64"),
+    "aarch64": ("aarch64-linux-gnu", "generic"),
+    "armv7": ("armv7l-linux-gnueabihf", "cortex-a7"),
+}
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A CPU. `lanes` is float32 values in a vector; `l1` and `l2` are data bytes for each core."""
+
+    name: str
+    arch: str
+    mcpu: str
+    cores: int
+    lanes: int
+    registers: int
+    l1: int
+    l2: int
+
+    @property
+    def vector_bytes(self) -> int:
+        """The size of one vector register."""
+        return self.lanes * FLOAT_BYTES
+
+    @property
+    def is_arm(self) -> bool:
+        """Whether the vectors are NEON's."""
+        return self.arch in ("aarch64", "armv7")
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} ({self.arch}): {self.cores} cores, {self.registers} registers of "
+            f"{self.lanes} floats, L1 {self.l1 // KIB} KiB, L2 {self.l2 // KIB} KiB"
+        )
+
+
+def _cortex(mcpu: str, l1_kib: int, l2_kib: int) -> Cpu:
+    return Cpu(mcpu, "aarch64", mcpu, 4, lanes=4, registers=32, l1=l1_kib * KIB, l2=l2_kib * KIB)
+
+
+# Cache sizes are the chip maker's choice; these are the usual ones. The A53 and the A72 share
+# one L2 within a cluster, so each core is given its part of it.
+_A53 = _cortex("cortex-a53", 32, 128)
+_A72 = _cortex("cortex-a72", 32, 256)
+_A76 = _cortex("cortex-a76", 64, 512)
+
+PRESETS = {
+    cpu.name: cpu
+    for cpu in (
+        _A53,
+        _cortex("cortex-a55", 32, 128),
+        _A72,
+        _A76,
+        _cortex("neoverse-n1", 64, 1024),
+        Cpu("cortex-a7", "armv7", "cortex-a7", 4, lanes=4, registers=16, l1=32 * KIB, l2=128 * KIB),
+        replace(_A53, name="raspberry-pi-3"),
+        replace(_A72, name="raspberry-pi-4"),
+        replace(_A76, name="raspberry-pi-5"),
+        # Planned for the two big cores: equal shares would leave them waiting for the small ones.
+        replace(_A72, name="rk3399", cores=2, l2=512 * KIB),
+        Cpu("avx2", "x86_64", "x86-64-v3", 4, lanes=8, registers=16, l1=32 * KIB, l2=512 * KIB),
+        Cpu("avx512", "x86_64", "x86-64-v4", 4, lanes=16, registers=32, l1=32 * KIB, l2=1024 * KIB),
+    )
+}
+
+
+def vector_unit(arch: str, features: set[str]) -> tuple[int, int]:
+    """The lanes and the number of vector registers, given /proc/cpuinfo's names of features."""
+    if "avx512f" in features:
+        return 16, 32
+    if "avx" in features:
+        return 8, 16
+    return 4, 32 if arch == "aarch64" else 16
+
+
+def architecture(machine: str) -> str:
+    """Our name for what `uname -m` or an LLVM triple calls `machine`."""
+    machine = machine.partition("-")[0].lower()
+    if machine in ("x86_64", "amd64"):
+        return "x86_64"
+    if machine in ("aarch64", "arm64"):
+        return "aarch64"
+    return "armv7" if machine.startswith("arm") else machine

@@ -1,0 +1,49 @@
+"""Small questions about Relax expressions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+
+def op_name(expr: Any) -> str:
+    """The name of the operator that `expr` calls, or "" if it is no such call."""
+    is_op_call = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
+    return str(expr.op.name) if is_op_call else ""
+
+
+def bindings(expr: Any) -> Iterator[relax.Binding]:
+    """Every binding within a function or an expression, those of branches and closures too."""
+    if isinstance(expr, relax.Function):
+        yield from bindings(expr.body)
+    elif isinstance(expr, relax.If):
+        yield from bindings(expr.true_branch)
+        yield from bindings(expr.false_branch)
+    elif isinstance(expr, relax.SeqExpr):
+        for block in expr.blocks:
+            for binding in block.bindings:
+                yield from bindings(binding.value)
+                yield binding
+
+
+def static_shape(ty: Any) -> tuple[int, ...] | None:
+    """The shape of a tensor type, if all of it is known."""
+    if not isinstance(ty, relax.TensorType) or not isinstance(ty.shape, relax.ShapeExpr):
+        return None
+    sizes = ty.shape.values
+    return tuple(map(int, sizes)) if all(isinstance(s, tirx.IntImm) for s in sizes) else None
+
+
+def is_static(ty: Any) -> bool:
+    """Whether `ty` is a tensor of known shape, or a tuple of them."""
+    if isinstance(ty, relax.TupleType):
+        return all(map(is_static, ty.fields))
+    return static_shape(ty) is not None
+
+
+def tensor_types(ty: Any) -> list[Any]:
+    """The fields of a tuple type, however nested; or the type itself."""
+    if isinstance(ty, relax.TupleType):
+        return [leaf for field in ty.fields for leaf in tensor_types(field)]
+    return [ty]

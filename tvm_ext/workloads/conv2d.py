@@ -1,0 +1,77 @@
+"""Two-dimensional convolution, plain or transposed."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tvm_ext.workloads.epilogue import Epilogue, describe
+
+
+@dataclass(frozen=True)
+class Conv2D:
+    """A convolution of an NCHW `shape`; `padding` is (top, left, bottom, right).
+
+    The weights are (out_channels, in_channels / groups, height, width), transposed or not. A
+    transposed convolution crops `padding` from its full result; a negative amount extends it.
+    """
+
+    op: ClassVar[str] = "conv2d"
+
+    shape: tuple[int, ...]
+    out_channels: int
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...] = (1, 1)
+    padding: tuple[int, ...] = (0, 0, 0, 0)
+    dilation: tuple[int, ...] = (1, 1)
+    groups: int = 1
+    transposed: bool = False
+    #: False when the weights arrive at run time, so that packing them is paid on every run.
+    constant_weights: bool = True
+    epilogue: Epilogue = ()
+
+    @property
+    def in_channels(self) -> int:
+        """Input channels of all groups together."""
+        return self.shape[1]
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """The shape of the weights before any transform."""
+        return (self.out_channels, self.in_channels // self.groups, *self.kernel)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        """The height and width that the dilated kernel spans."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        """The NCHW shape of the result."""
+        sizes = []
+        for axis, size in enumerate(self.shape[2:]):
+            pad, stride = self.padding[axis] + self.padding[axis + 2], self.strides[axis]
+            if self.transposed:
+                sizes.append((size - 1) * stride + self.window[axis] - pad)
+            else:
+                sizes.append((size + pad - self.window[axis]) // stride + 1)
+        return (self.shape[0], self.out_channels, *sizes)
+
+    @property
+    def flops(self) -> int:
+        """The multiplications and additions of the direct algorithm."""
+        pixels = math.prod((self.shape if self.transposed else self.out_shape)[2:])
+        return 2 * self.shape[0] * pixels * math.prod(self.weight_shape)
+
+    def __str__(self) -> str:
+        parts = ["x".join(map(str, self.shape)), f"-> {self.out_channels}"]
+        for label, pair in (("k", self.kernel), ("s", self.strides), ("d", self.dilation)):
+            if label == "k" or pair != (1, 1):
+                parts.append(f"{label}{pair[0]}x{pair[1]}")
+        if any(self.padding):
+            sides = self.padding if len(set(self.padding)) > 1 else self.padding[:1]
+            parts.append("p" + ",".join(map(str, sides)))
+        if self.groups > 1:
+            parts.append(f"g{self.groups}")
+        if self.transposed:
+            parts.append("transposed")
+        return " ".join(parts) + describe(self.epilogue)
