@@ -1,0 +1,252 @@
+"""A depthwise convolution fused with the 1x1 before it (expand), after it (project), or both.
+
+Alone, these layers spend most of their time moving their wide intermediate tensors through the
+caches and between the cores. Fused by bands of rows, those never leave one core's L2. The price
+is that neighbouring bands both expand the rows that their windows share.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import s_tir, te
+
+from tvm_ext.config import Config
+from tvm_ext.hardware import Cpu
+from tvm_ext.lowering import hints
+from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
+from tvm_ext.schedules.cpu import conv2d_direct as direct
+from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
+from tvm_ext.schedules.cpu import loops, padding, tiles
+from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
+from tvm_ext.workloads import Chain, Conv2D
+
+#: Starting a kernel and waiting for its last core, in FMA issue slots.
+_LAUNCH_COST = 6000
+
+
+@dataclass(frozen=True)
+class Links:
+    """A chain's links by their roles."""
+
+    expand: Conv2D | None
+    middle: Conv2D
+    project: Conv2D | None
+
+
+def roles(cpu: Cpu, chain: Chain) -> Links | None:
+    """The roles, if the chain has this template's form."""
+    kinds = "".join(
+        "p"
+        if link.groups == 1 and pointwise.applies(cpu, link)
+        else "d"
+        if _is_middle(link)
+        else "?"
+        for link in chain.links
+    )
+    if kinds not in ("pd", "dp", "pdp"):
+        return None
+    first, last = chain.links[0], chain.links[-1]
+    middle = chain.links[kinds.index("d")]
+    # TVM cannot schedule an expansion whose bands leave out rows between them.
+    if kinds[0] == "p" and middle.strides[0] > middle.window[0]:
+        return None
+    return Links(first if kinds[0] == "p" else None, middle, last if kinds[-1] == "p" else None)
+
+
+def _is_middle(link: Conv2D) -> bool:
+    return depthwise.is_depthwise(link) and not link.transposed
+
+
+def _tiles(cpu: Cpu, conv: Conv2D) -> list[Tile]:
+    """The tiles whose panels are all whole, the cheapest first."""
+    width, blocks = conv.out_shape[3], ceil_div(conv.out_channels, cpu.lanes)
+    whole = {
+        tile
+        for depth in tiles.divisors(blocks)
+        for tile in tiles.candidates(cpu, width, depth)
+        if blocks % tile.blocks == 0
+    }
+    whole = whole or set(tiles.candidates(cpu, width, 1))
+    return sorted(whole, key=lambda tile: (tiles.row_cost(cpu, tile, width, blocks), tile))[:4]
+
+
+def _row_cost(cpu: Cpu, conv: Conv2D | None) -> float:
+    """One output row of a link, in FMA issue slots."""
+    if conv is None:
+        return 0
+    width, blocks = conv.out_shape[3], ceil_div(conv.out_channels, cpu.lanes)
+    if conv.groups > 1:
+        return width * blocks * (math.prod(conv.kernel) + 3)
+    return conv.in_channels * tiles.row_cost(cpu, _tiles(cpu, conv)[0], width, blocks)
+
+
+def _traffic(cpu: Cpu, conv: Conv2D) -> float:
+    """Writing a link's output and reading it again, when it is a tensor of its own."""
+    batch, channels, height, width = conv.out_shape
+    vectors = batch * ceil_div(channels, cpu.lanes) * height * width / cpu.cores
+    # Even a small tensor reuses memory whose cache lines other cores still hold.
+    near = vectors * cpu.vector_bytes <= cpu.l2 / 4
+    return vectors * FAR_COST * (1 if near else 2) + _LAUNCH_COST
+
+
+def _cost(cpu: Cpu, links: Links, band_rows: int) -> float:
+    """The busiest core's time for the fused links."""
+    expand, middle, project = links.expand, links.middle, links.project
+    batch, channels, height, width = middle.out_shape
+    blocks, bands = ceil_div(channels, cpu.lanes), height // band_rows
+    panel = _tiles(cpu, expand)[0].blocks if expand else 0
+    halo_rows = (band_rows - 1) * middle.strides[0] + middle.window[0]
+    # The first and the last band have part of their halo in the padding.
+    expanded = max(halo_rows - (middle.padding[0] + middle.padding[2]) / bands, 1)
+    band = expanded * _row_cost(cpu, expand)
+    band += band_rows * (_row_cost(cpu, middle) + _row_cost(cpu, project))
+
+    scratch = halo_rows * middle.shape[3] * panel + (band_rows * width * blocks if project else 0)
+    inputs = halo_rows * middle.shape[3] * ceil_div(expand.in_channels, cpu.lanes) if expand else 0
+    weights = sum(math.prod(each.weight_shape) for each in (expand, project) if each) / cpu.lanes
+    if (scratch + inputs) * cpu.vector_bytes > cpu.l2 / 2:
+        band += 2 * FAR_COST * halo_rows * width * blocks
+    elif scratch * cpu.vector_bytes > cpu.l1:
+        band += halo_rows * width * blocks
+    if weights * cpu.vector_bytes > cpu.l2 / 2:
+        band += weights * FAR_COST / 2
+    # Without a projection, which needs every channel, the panels are tasks of their own.
+    panels = 1 if project else blocks // panel
+    work = loops.waves(batch * bands * panels, cpu) * band / panels
+    shared = min(cpu.cores / min(batch * bands, cpu.cores), panels)
+    return tiles.with_weights(cpu, work, weights / shared)
+
+
+def _default_band(cpu: Cpu, links: Links) -> int:
+    return min(tiles.divisors(links.middle.out_shape[2]), key=lambda rows: _cost(cpu, links, rows))
+
+
+@functools.lru_cache(maxsize=1024)
+def saving(cpu: Cpu, chain: Chain) -> float:
+    """How many FMA issue slots fusing should save over running the links apart."""
+    links = roles(cpu, chain)
+    if links is None:
+        return -math.inf
+    apart = sum(_traffic(cpu, link) for link in chain.links[:-1])
+    for link in chain.links:
+        work = link.out_shape[0] * link.out_shape[2] * _row_cost(cpu, link) / cpu.cores
+        apart += tiles.with_weights(cpu, work, math.prod(link.weight_shape) / cpu.lanes / cpu.cores)
+    return apart - _cost(cpu, links, _default_band(cpu, links))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The links, the output rows of a band, and each link's register tile."""
+
+    links: Links
+    band_rows: int
+    expand: Tile
+    pixels: int
+    project: Tile
+    prefetch: bool
+
+
+def choose(cfg: Config, chain: Chain) -> Plan:
+    """Define the knobs, and return the plan that they describe."""
+    cpu = cfg.hardware
+    links = roles(cpu, chain)
+    assert links is not None
+
+    def tile(name: str, conv: Conv2D | None) -> Tile:
+        return Tile(*cfg.define_knob(name, _tiles(cpu, conv))) if conv else Tile(1, 1)
+
+    heights = tiles.divisors(links.middle.out_shape[2])
+    return Plan(
+        links,
+        cfg.define_knob("band_rows", heights, _default_band(cpu, links)),
+        tile("expand", links.expand),
+        depthwise.default_pixels(cpu, links.middle),
+        tile("project", links.project),
+        tiles.define_prefetch(cfg, direct.pixels_per_weight(links.middle)),
+    )
+
+
+def pack(cfg: Config, chain: Chain, weights: Sequence[Any]) -> list[Any]:
+    """Each link's weights, as its own template packs them."""
+    plan = choose(cfg, chain)
+    packed = []
+    for position, (link, weight) in enumerate(zip(chain.links, weights, strict=True)):
+        if link is plan.links.middle:
+            packed.append(depthwise.pack(cfg, link, weight))
+        else:
+            tile = plan.project if position else plan.expand
+            packed.append(direct.pack_for(cfg.hardware, link, direct.Plan(tile, 1, 1), weight))
+    return packed
+
+
+def _middle_stage(plan: Plan) -> str:
+    return "depthwise" if plan.links.project else "out"
+
+
+def _with_border_rows(expand: Conv2D, middle: Conv2D) -> Conv2D:
+    """`expand` over every row that a band spans, so that all bands are alike to TVM.
+
+    The rows in the border are never read, and the schedule skips them.
+    """
+    top = middle.padding[0]
+    return replace(expand, padding=(top, 0, padding.span(middle, 0) - top - middle.shape[2], 0))
+
+
+def compute(cfg: Config, chain: Chain, data: te.Tensor, *rest: te.Tensor) -> te.Tensor:
+    """The stages "expanded", "depthwise" and "out", as far as there are links for them."""
+    plan, cpu, remaining = choose(cfg, chain), cfg.hardware, iter(rest)
+    expand, middle, project = plan.links.expand, plan.links.middle, plan.links.project
+
+    def tensors(link: Conv2D) -> list[te.Tensor]:
+        return [next(remaining) for _ in range(1 + sum(s.takes_operand for s in link.epilogue))]
+
+    if expand:
+        tiling, tall = direct.Plan(plan.expand, 1, 1), _with_border_rows(expand, middle)
+        expanded = direct.compute_for(cpu, tall, tiling, data, *tensors(expand), name="expanded")
+        data = lambda n, c, y, x, lane: expanded[n, c, y + middle.padding[0], x, lane]  # noqa: E731
+    stage = _middle_stage(plan)
+    data = depthwise.compute_for(cpu, middle, plan.pixels, data, *tensors(middle), name=stage)
+    if project:
+        tiling = direct.Plan(plan.project, 1, 1)
+        data = direct.compute_for(cpu, project, tiling, data, *tensors(project))
+    return data
+
+
+def schedule(cfg: Config, chain: Chain, sch: s_tir.Schedule) -> None:
+    """Bands across the cores. Within one, each panel is expanded and filtered at once."""
+    plan, cpu = choose(cfg, chain), cfg.hardware
+    expand, middle, project = plan.links.expand, plan.links.middle, plan.links.project
+    work = chain.flops / 2 / cpu.lanes
+
+    image, block, row, _, _ = sch.get_loops("out")
+    panel, block = sch.split(block, [None, (plan.project if project else plan.expand).blocks])
+    band, row = sch.split(row, [None, plan.band_rows])
+    if project:
+        sch.reorder(image, band, panel, row, block)
+        task = loops.spread(sch, [image, band], work)
+        project_col, project_panel = direct.split_row(sch, plan.project, "out", block, row), panel
+        panel, _ = sch.split(loops.place(sch, "depthwise", task)[1], [None, plan.expand.blocks])
+    else:
+        sch.reorder(image, band, panel, block, row)
+        panel = loops.spread(sch, [image, band, panel], work)
+    middle_col = depthwise.split_row(sch, plan.pixels, _middle_stage(plan))
+
+    if expand:
+        _, block, row, _, _ = loops.place(sch, "expanded", panel)
+        sch.reorder(row, block)
+        col = direct.split_row(sch, plan.expand, "expanded", block, row)
+        step = direct.finish_row(sch, cpu, expand, col, "expanded")
+        if padding.is_needed(_with_border_rows(expand, middle)):
+            sch.compute_inline("padded")
+            hints.skip_border(sch, row)
+        if plan.prefetch:
+            hints.prefetch(sch, "weight", panel, step)
+    depthwise.finish_row(sch, middle, middle_col, _middle_stage(plan))
+    if project:
+        step = direct.finish_row(sch, cpu, project, project_col, "out")
+        if plan.prefetch:
+            own = 2 + sum(each.takes_operand for each in project.epilogue)
+            hints.prefetch(sch, sch.mod["main"].params[-own].name, project_panel, step)

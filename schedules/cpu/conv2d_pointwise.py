@@ -1,0 +1,77 @@
+"""1x1 convolution. Pixels have no neighbours, so the image is cut into rows of any length."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+from tvm import s_tir, te
+
+from tvm_ext import layouts
+from tvm_ext.config import Config
+from tvm_ext.hardware import Cpu
+from tvm_ext.schedules.cpu import conv2d_direct as direct
+from tvm_ext.schedules.cpu import tiles
+from tvm_ext.schedules.cpu.tiles import Tile
+from tvm_ext.workloads import Conv2D
+
+
+def applies(cpu: Cpu, conv: Conv2D) -> bool:
+    """Whether each output pixel reads just the input pixel at its own place."""
+    plain = conv.kernel == conv.strides == (1, 1) and not any(conv.padding)
+    return plain and direct.applies(cpu, conv)
+
+
+def _in_rows(conv: Conv2D, length: int) -> Conv2D:
+    return replace(conv, shape=(*conv.shape[:2], math.prod(conv.shape[2:]) // length, length))
+
+
+@functools.lru_cache(maxsize=256)
+def _ranked(cpu: Cpu, conv: Conv2D) -> list[tuple[int, direct.Plan]]:
+    """Row lengths with their plans, the cheapest first. A band is one row."""
+    scored = []
+    for length in tiles.divisors(math.prod(conv.shape[2:])):
+        cut = _in_rows(conv, length)
+        for tile in direct.tile_candidates(cpu, cut):
+            panels = tiles.ceil_div(conv.out_channels, cpu.lanes * tile.blocks)
+            for parts in tiles.divisors(panels):
+                if parts <= 4 * cpu.cores:
+                    plan = direct.Plan(tile, 1, parts)
+                    scored.append((direct.cost(cpu, cut, plan), length, plan))
+    scored.sort(key=lambda entry: entry[0])
+    return [(length, plan) for cost, length, plan in scored if cost <= 1.25 * scored[0][0]]
+
+
+def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, direct.Plan]:
+    """Define the knobs. Returns the same convolution in rows of the chosen length, and its plan."""
+    ranked = _ranked(cfg.hardware, conv)
+    tile = Tile(*cfg.define_knob("tile", list(dict.fromkeys(plan.tile for _, plan in ranked))[:12]))
+    length, plan = next(entry for entry in ranked if entry[1].tile == tile)
+    length = cfg.define_knob("band_pixels", sorted({entry[0] for entry in ranked}), length)
+    blocks = tiles.ceil_div(conv.out_channels, cfg.hardware.lanes)
+    parts = direct.define_parts(cfg, blocks, tile, plan.parts)
+    prefetch = tiles.define_prefetch(cfg, direct.pixels_per_weight(conv))
+    tile = Tile(min(tile.pixels, length), tile.blocks)
+    return _in_rows(conv, length), direct.Plan(tile, 1, parts, prefetch)
+
+
+def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+    """The weights in panels."""
+    return direct.pack_for(cfg.hardware, *choose(cfg, conv), weight)
+
+
+def compute(cfg: Config, conv: Conv2D, *tensors: te.Tensor) -> te.Tensor:
+    """The direct convolution of the re-cut image."""
+    cut, plan = choose(cfg, conv)
+
+    def recut(tensor: te.Tensor) -> te.Tensor:
+        if len(tensor.shape) != 5:
+            return tensor
+        return layouts.reshaped(tensor, (*tensor.shape[:2], *cut.shape[2:], tensor.shape[4]))
+
+    return direct.compute_for(cfg.hardware, cut, plan, *map(recut, tensors))
+
+
+def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
+    """The direct schedule of the re-cut image."""
+    direct.schedule_for(sch, cfg.hardware, *choose(cfg, conv))

@@ -1,0 +1,246 @@
+"""Winograd convolution, with its transforms and its products fused in patches that stay in L2.
+
+A task is a patch of tiles by a part of the output channels. It transforms the patch once; then,
+for each panel of weights, it multiplies at every position of the tile and transforms back.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import s_tir, te
+
+from tvm_ext import epilogue
+from tvm_ext.config import Config
+from tvm_ext.hardware import Cpu
+from tvm_ext.layouts import BLOCKED, physical_shape
+from tvm_ext.lowering import hints
+from tvm_ext.schedules.cpu import conv2d_direct as direct
+from tvm_ext.schedules.cpu import loops, padding, tiles
+from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
+from tvm_ext.schedules.winograd import Transform, pick
+from tvm_ext.workloads import Conv2D
+
+_MAX_PATCH_TILES = 64
+_LAST_CACHE_IN_L2S = 6
+_SPILLED_SLOWDOWN = 1 / 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The register tile, the rows and columns of tiles in a patch, and the parts of channels."""
+
+    tile: Tile
+    patch: tuple[int, int]
+    parts: int
+    prefetch: bool = False
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """The template for one transform."""
+
+    transform: Transform
+
+    def applies(self, conv: Conv2D) -> bool:
+        """Whether the convolution is dense, with this transform's taps, and packed ahead."""
+        dense = conv.strides == conv.dilation == (1, 1) and conv.groups == 1
+        return dense and conv.constant_weights and conv.kernel == (self.transform.taps,) * 2
+
+    def _grid(self, conv: Conv2D, patch: tuple[int, int] = (1, 1)) -> tuple[int, int]:
+        """The rows and columns of patches."""
+        height, width = conv.out_shape[2:]
+        side = self.transform.outputs
+        return ceil_div(height, side * patch[0]), ceil_div(width, side * patch[1])
+
+    def cost(self, cpu: Cpu, conv: Conv2D, plan: Plan) -> float:
+        """The busiest core's time, in FMA issue slots."""
+        size, side = self.transform.size, self.transform.outputs
+        rows, cols = self._grid(conv, plan.patch)
+        count = plan.patch[0] * plan.patch[1]
+        panels = ceil_div(conv.out_channels, cpu.lanes * plan.tile.blocks) // plan.parts
+        blocks, in_blocks = panels * plan.tile.blocks, ceil_div(conv.in_channels, cpu.lanes)
+        waves = loops.waves(conv.shape[0] * rows * cols * plan.parts, cpu)
+
+        products = size**2 * conv.in_channels * tiles.row_cost(cpu, plan.tile, count, blocks)
+        # Each value of a transform is stored and loaded twice, besides its arithmetic.
+        transforms = count * size**2 * (in_blocks * (6 + size / 2) + blocks * (4 + size / 2))
+        halo = (plan.patch[0] * side + size - side) * (plan.patch[1] * side + size - side)
+        inputs = in_blocks * halo * FAR_COST / 2
+        scratch = size**2 * count * (in_blocks + plan.tile.blocks) * cpu.vector_bytes
+        # A spectrum that has left L2 slows the products by a share that the tile hardly changes.
+        spills = 0 if scratch <= cpu.l2 * 0.6 else _SPILLED_SLOWDOWN * products
+        weights = size**2 * conv.in_channels * blocks
+        stay = weights * cpu.vector_bytes + scratch <= cpu.l2 * 0.8
+        # The first pass over the weights finds them in memory. Later ones find them in the last
+        # cache, unless they are too large for the part of it that a layer can count on.
+        own_parts = ceil_div(plan.parts, cpu.cores)
+        again = 0 if stay else (waves - own_parts) * weights
+        evicted = weights * plan.parts * cpu.vector_bytes > _LAST_CACHE_IN_L2S * cpu.l2
+        work = waves * (products + transforms + inputs + spills) + again * FAR_COST / 3
+        return tiles.with_weights(cpu, work, own_parts * weights + again * evicted)
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (the templates live as long as the process)
+    def ranked(self, cpu: Cpu, conv: Conv2D) -> list[tuple[float, Plan]]:
+        """Plans with their costs, the cheapest first."""
+        blocks = ceil_div(conv.out_channels, cpu.lanes)
+        heights, widths = (
+            sorted({ceil_div(tiles_across, cuts) for cuts in range(1, tiles_across + 1)})
+            for tiles_across in self._grid(conv)
+        )
+        plans = [
+            Plan(tile, (rows, cols), parts)
+            for rows in heights
+            for cols in widths
+            if rows * cols <= _MAX_PATCH_TILES
+            for tile in tiles.candidates(cpu, rows * cols, blocks)[:4]
+            for parts in tiles.divisors(ceil_div(blocks, tile.blocks))
+            if parts <= 4 * cpu.cores
+        ]
+        scored = sorted(((self.cost(cpu, conv, p), p) for p in plans), key=lambda pair: pair[0])
+        return [pair for pair in scored if pair[0] <= 1.3 * scored[0][0]]
+
+    def choose(self, cfg: Config, conv: Conv2D) -> Plan:
+        """Define the knobs, and return the plan that they describe."""
+        plans = [plan for _, plan in self.ranked(cfg.hardware, conv)]
+        patch = cfg.define_knob("patch", list(dict.fromkeys(plan.patch for plan in plans))[:12])
+        default = next(plan for plan in plans if plan.patch == patch)
+        shapes = list(dict.fromkeys(plan.tile for plan in plans))
+        tile = Tile(*cfg.define_knob("tile", shapes, default.tile))
+        blocks = ceil_div(conv.out_channels, cfg.hardware.lanes)
+        parts = direct.define_parts(cfg, blocks, tile, default.parts)
+        count = patch[0] * patch[1]
+        weight_bytes = (
+            self.transform.size**2 * conv.in_channels * blocks * cfg.hardware.vector_bytes
+        )
+        patches = conv.shape[0] * math.prod(self._grid(conv, patch))
+        # Weights that L2 cannot keep are fetched again for every patch.
+        uses = count if weight_bytes / parts > cfg.hardware.l2 / 2 else count * patches
+        prefetch = tiles.define_prefetch(cfg, uses)
+        return Plan(Tile(min(tile.pixels, count), tile.blocks), patch, parts, prefetch)
+
+    def pack(self, cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
+        """G w Gᵀ, as (panel, y, x, input channel, block, lane)."""
+        matrix, size = self.transform.weight_matrix(), self.transform.size
+        both_axes = np.kron(matrix, matrix).T
+        flat = weight.reshape(-1, self.transform.taps**2).astype(np.float64) @ both_axes
+        spectra = flat.astype(np.float32).reshape(*conv.weight_shape[:2], size, size)
+        tile = self.choose(cfg, conv).tile
+        return tiles.pack_panels(spectra.transpose(0, 2, 3, 1), tile, cfg.hardware.lanes)
+
+    def _transform_input(self, conv: Conv2D, plan: Plan, data: te.Tensor) -> te.Tensor:
+        transform, size, side = self.transform, self.transform.size, self.transform.outputs
+        batch, blocks, _, _, lanes = data.shape
+        (rows, cols), patches = plan.patch, (batch, *self._grid(conv, plan.patch))
+
+        def window(n: Any, py: Any, px: Any, c: Any, t: Any, y: Any, x: Any, lane: Any) -> Any:
+            row, col = (py * rows + t // cols) * side + y, (px * cols + t % cols) * side + x
+            return padding.bordered(conv, row, col, lambda y, x: data[n, c, y, x, lane])
+
+        shape = (*patches, blocks, rows * cols, size, size, lanes)
+        windows = te.compute(shape, window, "window")
+
+        def down(n: Any, py: Any, px: Any, c: Any, t: Any, y: Any, x: Any, lane: Any) -> Any:
+            column = [windows[n, py, px, c, t, at, x, lane] for at in range(size)]
+            return pick(y, transform.of_input(column))
+
+        half = te.compute(shape, down, "input_columns")
+
+        def across(n: Any, py: Any, px: Any, y: Any, x: Any, c: Any, t: Any, lane: Any) -> Any:
+            row = [half[n, py, px, c, t, y, at, lane] for at in range(size)]
+            return pick(x, transform.of_input(row))
+
+        return te.compute((*patches, size, size, blocks, rows * cols, lanes), across, "spectrum")
+
+    def _multiply(
+        self, cpu: Cpu, conv: Conv2D, tile: Tile, spectrum: te.Tensor, weight: te.Tensor
+    ) -> te.Tensor:
+        *patches, size, _, _, count, lanes = map(int, spectrum.shape)
+        chunk_size = tiles.channel_chunk(cpu, conv.in_channels)
+        chunk = te.reduce_axis((0, conv.in_channels // chunk_size), "chunk")
+        within = te.reduce_axis((0, chunk_size), "within")
+
+        def product(n: Any, py: Any, px: Any, k: Any, y: Any, x: Any, t: Any, lane: Any) -> Any:
+            first, place = chunk * chunk_size, te.min(t, count - 1)
+            value = spectrum[n, py, px, y, x, first // lanes, place, first % lanes + within]
+            factor = weight[k // tile.blocks, y, x, first + within, k % tile.blocks, lane]
+            return te.sum(value * factor, axis=[chunk, within])
+
+        outer = (*patches, int(weight.shape[0]) * tile.blocks, size, size)
+        whole_tiles = ceil_div(count, tile.pixels) * tile.pixels
+        sums = te.compute((*outer, whole_tiles, lanes), product, "conv")
+        return te.compute((*outer, count, lanes), lambda *at: sums[at], "products")
+
+    def compute(
+        self, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
+    ) -> te.Tensor:
+        """The input's transform, the products, their transform and the epilogue."""
+        plan, lanes = self.choose(cfg, conv), cfg.hardware.lanes
+        transform, size, side = self.transform, self.transform.size, self.transform.outputs
+        spectrum = self._transform_input(conv, plan, data)
+        products = self._multiply(cfg.hardware, conv, plan.tile, spectrum, weight)
+        rows, cols = plan.patch
+
+        def down(n: Any, k: Any, ty: Any, tx: Any, y: Any, x: Any, lane: Any) -> Any:
+            t = ty % rows * cols + tx % cols
+            column = [products[n, ty // rows, tx // cols, k, at, x, t, lane] for at in range(size)]
+            return pick(y, transform.of_products(column))
+
+        batch, patch_rows, patch_cols, blocks = map(int, products.shape[:4])
+        shape = (batch, blocks, patch_rows * rows, patch_cols * cols, side, size, lanes)
+        half = te.compute(shape, down, "output_columns")
+
+        def across(n: Any, k: Any, row: Any, col: Any, lane: Any) -> Any:
+            line = [half[n, k, row // side, col // side, row % side, x, lane] for x in range(size)]
+            value = pick(col % side, transform.of_products(line))
+            at = (n, k, row, col, lane)
+            return epilogue.apply(conv.epilogue, value, operands, at, k * lanes + lane)
+
+        return te.compute(physical_shape(conv.out_shape, BLOCKED, lanes), across, "out")
+
+    def schedule(self, cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
+        """Patches and parts across the cores; every stage within the loop that consumes it."""
+        plan, cpu, side = self.choose(cfg, conv), cfg.hardware, self.transform.outputs
+        tile, (rows, cols) = plan.tile, plan.patch
+        panels = ceil_div(conv.out_channels, cpu.lanes * tile.blocks)
+
+        image, block, row, col, lane = sch.get_loops("out")
+        part, panel, block = sch.split(block, [plan.parts, panels // plan.parts, tile.blocks])
+        patch_row, tile_row, y = sch.split(row, [None, rows, side])
+        patch_col, tile_col, x = sch.split(col, [None, cols, side])
+        sch.reorder(part, image, patch_row, patch_col, panel, block, tile_row, tile_col, y, x, lane)
+        task = loops.spread(sch, [part, image, patch_row, patch_col], conv.flops / 4 / cpu.lanes)
+        _unroll_vectors(sch, x, lane)
+
+        *_, y, x, lane = loops.place(sch, "output_columns", tile_col)
+        sch.reorder(x, y)
+        _unroll_vectors(sch, y, lane)
+
+        *_, block, y, position, place, lane = loops.place(sch, "products", panel)
+        group, pixel = sch.split(place, [None, tile.pixels])
+        sch.reorder(y, position, group, block, pixel, lane)
+        sch.unroll(block)
+        _unroll_vectors(sch, pixel, lane)
+        *_, block, _, _, pixel, sum_lane, chunk, within = loops.place(sch, "conv", group)
+
+        *_, y, x, in_block, place, lane = loops.place(sch, "spectrum", task)
+        sch.reorder(in_block, place, y, x, lane)
+        _unroll_vectors(sch, x, lane)
+        *_, y, column, lane = loops.place(sch, "input_columns", place)
+        sch.reorder(column, y)
+        _unroll_vectors(sch, y, lane)
+        *_, y, _, lane = loops.place(sch, "window", column)
+        _unroll_vectors(sch, y, lane)
+
+        sums = sch.get_sblock("conv")
+        step = tiles.schedule_tile(sch, cpu, sums, (pixel, block, sum_lane), [chunk, within])
+        if plan.prefetch:
+            hints.prefetch(sch, "weight", position, step)
+        hints.peel(sch, group, last=int(rows * cols % tile.pixels > 0))
+
+
+def _unroll_vectors(sch: s_tir.Schedule, loop: Any, lane: Any) -> None:
+    sch.unroll(loop)
+    sch.vectorize(lane)

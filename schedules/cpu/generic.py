@@ -1,0 +1,134 @@
+"""A threaded, vectorised schedule for any PrimFunc that has no template of its own."""
+
+import contextlib
+import math
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm_ffi import structural_walk
+
+from tvm_ext.config import Config
+from tvm_ext.hardware import Cpu
+from tvm_ext.lowering.tir import find, uses
+from tvm_ext.relax_utils import op_name
+from tvm_ext.schedules.cpu import loops
+
+_MAX_UNROLL = 96
+_VECTOR_DTYPES = {"float32", "float64", "int8", "uint8", "int16", "int32", "int64"}
+
+
+def is_schedulable(func: tirx.PrimFunc) -> bool:
+    """Whether `func` is made of blocks under serial loops of known length, as TE leaves them."""
+    if not isinstance(func.body, s_tir.SBlockRealize) or func.attrs.get("tirx.is_scheduled"):
+        return False
+    plain = []
+
+    def note(loop: Any) -> None:
+        untouched = loop.kind == tirx.ForKind.SERIAL and not loop.annotations
+        plain.append(untouched and isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 0)
+
+    def note_bindings(realize: Any) -> None:
+        plain.extend(isinstance(value, tirx.Var | tirx.IntImm) for value in realize.iter_values)
+
+    structural_walk(func.body, [(tirx.For, note), (s_tir.SBlockRealize, note_bindings)])
+    return bool(plain) and all(plain)
+
+
+def schedule(cfg: Config, workload: None, sch: s_tir.Schedule) -> None:
+    """Inline what is cheap to inline, then thread and vectorise each block that is left."""
+    root = sch.get_sblock("root")
+    for block in sch.get_child_blocks(root):
+        if _worth_inlining(sch, block):
+            # TVM refuses what would be wrong, and the block then runs by itself.
+            with contextlib.suppress(s_tir.ScheduleError):
+                sch.compute_inline(block)
+    for block in sch.get_child_blocks(root):
+        with contextlib.suppress(s_tir.ScheduleError):
+            _schedule_block(sch, cfg.hardware, block)
+
+
+def _kinds(sch: s_tir.Schedule, block: Any) -> list[int]:
+    return [axis.iter_type for axis in sch.get(block).iter_vars]
+
+
+def _size(sch: s_tir.Schedule, block: Any) -> int:
+    return math.prod(loops.extent(sch, loop) for loop in sch.get_loops(block))
+
+
+def _worth_inlining(sch: s_tir.Schedule, block: Any) -> bool:
+    """A consumer with many more iterations would repeat the block's work."""
+    consumers = sch.get_consumers(block)
+    repeats = sum(_size(sch, consumer) for consumer in consumers) / _size(sch, block)
+    elementwise = set(_kinds(sch, block)) <= {tirx.IterVar.DataPar}
+    copy = isinstance(getattr(sch.get(block).body, "value", None), tvm.ir.TensorLoad)
+    return elementwise and bool(consumers) and (repeats <= 4 or (copy and repeats <= 64))
+
+
+def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: Any) -> None:
+    own, kinds = sch.get_loops(block), _kinds(sch, block)
+    if len(own) != len(kinds) or len(sch.get_child_blocks(own[0]) if own else ()) != 1:
+        return
+    if not set(kinds) <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce}:
+        return
+    work = 2 * _size(sch, block) / cpu.lanes
+    spatial = [loop for loop, kind in zip(own, kinds, strict=True) if kind == tirx.IterVar.DataPar]
+    reduction = [
+        loop for loop, kind in zip(own, kinds, strict=True) if kind != tirx.IterVar.DataPar
+    ]
+    long = [loop for loop in spatial if loops.extent(sch, loop) > 1]
+    if not long:
+        return
+    units = [loop for loop in spatial if loops.extent(sch, loop) == 1]
+    *outer, last = long
+    width, run_lanes = _innermost(sch, cpu, block, last)
+    if len(spatial) == 5 and loops.extent(sch, spatial[4]) == cpu.lanes and len(outer) > 1:
+        outer = _rows_first(sch, cpu, outer, row=spatial[2])
+    vectors, lane = sch.split(last, [None, width])
+    sch.reorder(*units, *outer, vectors, *reduction, lane)
+    run_lanes(lane)
+    # Fused loops cost divisions, so take only as many as it takes to share the work evenly.
+    candidates, count = [*outer, vectors], 1
+    while count < len(candidates) and not _shares_evenly(sch, cpu, candidates[:count]):
+        count += 1
+    loops.spread(sch, candidates[:count], work)
+    if reduction:
+        sch.decompose_reduction(block, reduction[0])
+
+
+def _shares_evenly(sch: s_tir.Schedule, cpu: Cpu, fused: list[Any]) -> bool:
+    tasks = math.prod(loops.extent(sch, loop) for loop in fused)
+    return tasks % cpu.cores == 0 or tasks >= 8 * cpu.cores
+
+
+def _rows_first(sch: s_tir.Schedule, cpu: Cpu, outer: list[Any], row: Any) -> list[Any]:
+    """Convolutions give each core a stretch of rows; keeping to it finds them in its L2."""
+    found = [row.same_as(loop) for loop in outer]
+    if loops.extent(sch, row) % cpu.cores or not any(found):
+        return outer
+    stretch, rest = sch.split(row, [cpu.cores, None])
+    at = found.index(True)
+    return [stretch, *outer[:at], rest, *outer[at + 1 :]]
+
+
+def _innermost(sch: s_tir.Schedule, cpu: Cpu, block: Any, loop: Any) -> tuple[int, Any]:
+    """How many iterations of the last long loop run as one, and the primitive that does it."""
+    stmt, length = sch.get(block), loops.extent(sch, loop)
+    if len(stmt.writes) != 1 or str(stmt.writes[0].source.ty.dtype) not in _VECTOR_DTYPES:
+        return 1, sch.unroll
+    calls = find(stmt.body, tvm.ir.Call)
+    if set(_kinds(sch, block)) == {tirx.IterVar.DataPar} and all(map(_is_branch, calls)):
+        # In a shuffle of data, unrolling turns branches and remainders into constants, and LLVM
+        # then makes vectors of the loads and stores that are adjacent.
+        var = [axis.var for axis in stmt.iter_vars if int(axis.dom.extent) > 1][-1]
+        remainders = [each for each in find(stmt.body, tirx.FloorMod) if each.a.same_as(var)]
+        period = math.lcm(*(getattr(each.b, "value", 1) for each in remainders))
+        if length <= _MAX_UNROLL and any(uses(call.args[0], var) for call in calls):
+            return length, sch.unroll
+        if 1 < period < cpu.lanes and length % period == 0:
+            return period, sch.unroll
+    return min(cpu.lanes, length), sch.vectorize
+
+
+def _is_branch(call: Any) -> bool:
+    return op_name(call).endswith("if_then_else")

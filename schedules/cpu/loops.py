@@ -1,0 +1,49 @@
+"""Small scheduling steps that most CPU templates share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import s_tir
+
+from tvm_ext.hardware import Cpu
+
+#: Below this many vector operations, waking the other cores takes longer than the work.
+MIN_PARALLEL_WORK = 4000
+
+
+def extent(sch: s_tir.Schedule, loop: Any) -> int:
+    """The number of iterations of `loop`."""
+    return int(sch.get(loop).extent)
+
+
+def spread(sch: s_tir.Schedule, loops: Sequence[Any], work: float) -> Any:
+    """Fuse `loops`, and share them among the cores if `work` vector operations repay that."""
+    fused = sch.fuse(*loops) if len(loops) > 1 else loops[0]
+    if work >= MIN_PARALLEL_WORK and extent(sch, fused) > 1:
+        sch.parallel(fused)
+    return fused
+
+
+def vectorize(sch: s_tir.Schedule, cpu: Cpu, loop: Any) -> Any:
+    """Run `loop` a vector at a time. Returns the loop over the vectors."""
+    outer, lane = sch.split(loop, [None, min(cpu.lanes, extent(sch, loop))])
+    sch.vectorize(lane)
+    return outer
+
+
+def place(sch: s_tir.Schedule, block: Any, loop: Any) -> list[Any]:
+    """Compute `block` inside `loop`. Returns its own loops, one for each of its axes."""
+    sch.compute_at(block, loop, preserve_unit_loops=True)
+    axes = len(sch.get(sch.get_sblock(block) if isinstance(block, str) else block).iter_vars)
+    return list(sch.get_loops(block))[-axes:]
+
+
+def has_block(sch: s_tir.Schedule, name: str) -> bool:
+    """Whether the compute has a stage called `name`."""
+    blocks = sch.get_child_blocks(sch.get_sblock("root"))
+    return any(sch.get(block).name_hint == name for block in blocks)
+
+
+def waves(tasks: int, cpu: Cpu) -> int:
+    """How many tasks the busiest core gets: TVM deals them out in equal shares."""
+    return -(-tasks // cpu.cores)

@@ -1,0 +1,50 @@
+"""The zero border of a convolution, made one band of rows at a time so that it stays in cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tvm_ext.lowering import hints
+from tvm_ext.schedules.cpu import loops
+from tvm_ext.workloads import Conv2D
+
+
+def span(conv: Conv2D, axis: int) -> int:
+    """How many padded rows (axis 0) or columns (axis 1) the outputs read."""
+    return (conv.out_shape[2 + axis] - 1) * conv.strides[axis] + conv.window[axis]
+
+
+def is_needed(conv: Conv2D) -> bool:
+    """Whether any window leaves the input or starts inside it."""
+    return any(conv.padding[axis] or span(conv, axis) > conv.shape[2 + axis] for axis in (0, 1))
+
+
+def bordered(conv: Conv2D, row: Any, col: Any, read: Callable[[Any, Any], Any]) -> Any:
+    """`read(y, x)` at a position of the padded input, or zero in the border."""
+    y, x = row - conv.padding[0], col - conv.padding[1]
+    inside = tirx.all(y >= 0, y < conv.shape[2], x >= 0, x < conv.shape[3])
+    return tirx.if_then_else(inside, read(y, x), tirx.const(0, "float32"))
+
+
+def padded(conv: Conv2D, data: te.Tensor) -> te.Tensor:
+    """`data`, plain or blocked, with its border: the stage "padded", if one is needed."""
+    if not is_needed(conv):
+        return data
+
+    def element(batch: Any, channel: Any, row: Any, col: Any, *lane: Any) -> Any:
+        return bordered(conv, row, col, lambda y, x: data(batch, channel, y, x, *lane))
+
+    shape = (*data.shape[:2], span(conv, 0), span(conv, 1), *data.shape[4:])
+    return te.compute(shape, element, name="padded")
+
+
+def schedule(sch: s_tir.Schedule, conv: Conv2D, task: Any) -> None:
+    """Pad what each `task` reads, if there is a stage "padded"."""
+    if is_needed(conv):
+        _, _, _, col, *lane = loops.place(sch, "padded", task)
+        right = loops.extent(sch, col) - conv.padding[1] - conv.shape[3]
+        hints.peel(sch, col, first=max(conv.padding[1], 0), last=max(right, 0))
+        # LLVM turns the rows of a plain input into vector copies by itself.
+        if lane:
+            sch.vectorize(lane[0])

@@ -1,0 +1,165 @@
+"""The register tile that every matrix-like kernel ends in: pixels by blocks of output channels."""
+
+import functools
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from tvm import s_tir, te
+
+from tvm_ext.config import Config
+from tvm_ext.hardware import Cpu
+from tvm_ext.layouts import pad_axis
+from tvm_ext.schedules.arm import microkernel as neon
+from tvm_ext.schedules.x86 import microkernel as x86
+from tvm_ext.workloads.epilogue import Epilogue
+
+#: Wider tiles gain nothing: they only lengthen the code and the tails.
+_MAX_PIXELS = 16
+_MAX_BLOCKS = 8
+#: Reading a vector that is not in this core's L2, in FMA issue slots.
+FAR_COST = 6.0
+
+
+class Tile(NamedTuple):
+    """Accumulators for `pixels` pixels and `blocks` vectors of output channels."""
+
+    pixels: int
+    blocks: int
+
+
+def ceil_div(size: int, step: int) -> int:
+    """How many steps cover `size`."""
+    return -(-size // step)
+
+
+def divisors(size: int) -> list[int]:
+    """The divisors of `size`, rising."""
+    small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]
+    return sorted({*small, *(size // d for d in small)})
+
+
+def largest_divisor(size: int, limit: float) -> int:
+    """The largest divisor of `size` that is at most `limit`, or 1."""
+    return max((d for d in divisors(size) if d <= limit), default=1)
+
+
+def microkernel(cpu: Cpu) -> ModuleType:
+    """The module that knows how this CPU runs a tile."""
+    return neon if cpu.is_arm else x86
+
+
+@functools.lru_cache(maxsize=4096)
+def candidates(cpu: Cpu, pixels: int, blocks: int) -> tuple[Tile, ...]:
+    """The tiles that fit the registers, for a row of `pixels` by `blocks`; the cheapest first."""
+    tiles = [
+        Tile(wide, deep)
+        for wide in range(1, min(pixels, _MAX_PIXELS) + 1)
+        for deep in range(1, min(blocks, _MAX_BLOCKS) + 1)
+        if microkernel(cpu).fits(cpu, wide, deep)
+    ]
+    tiles.sort(key=lambda tile: row_cost(cpu, tile, pixels, blocks))
+    limit = 1.3 * row_cost(cpu, tiles[0], pixels, blocks)
+    return tuple(tile for tile in tiles[:12] if row_cost(cpu, tile, pixels, blocks) <= limit)
+
+
+def row_cost(cpu: Cpu, tile: Tile, pixels: int, blocks: int) -> float:
+    """One step of the reduction over a row, with its narrower last tile, in FMA issue slots."""
+    cost = microkernel(cpu).step_cost
+    whole, tail = divmod(pixels, tile.pixels)
+    row = whole * cost(cpu, tile.pixels, tile.blocks)
+    if tail:
+        row += cost(cpu, tail, tile.blocks)
+    return row * ceil_div(blocks, tile.blocks)
+
+
+def with_weights(cpu: Cpu, work: float, vectors: float) -> float:
+    """The time for `work` slots of arithmetic while `vectors` of weights stream from memory."""
+    streaming = vectors * microkernel(cpu).memory_cost(cpu)
+    # Prefetching hides most of the shorter one behind the longer.
+    return max(work, streaming) + min(work, streaming) / 4
+
+
+def define_prefetch(cfg: Config, uses_per_weight: float) -> bool:
+    """The knob "prefetch". On x86 it is on unless fetching the weights is a trifle.
+
+    On ARM it costs 4% more instructions, for a gain that only tuning on a board can show.
+    """
+    cpu = cfg.hardware
+    worthwhile = not cpu.is_arm and uses_per_weight < 50 * x86.memory_cost(cpu)
+    return bool(cfg.define_knob("prefetch", (False, True), worthwhile))
+
+
+def channel_chunk(cpu: Cpu, channels: int) -> int:
+    """How many input channels lie side by side wherever the reduction stands.
+
+    Reducing in chunks of this size never reads the unspecified lanes of a last block.
+    """
+    return math.gcd(channels, cpu.lanes)
+
+
+def pack_panels(weight: Any, tile: Tile, lanes: int) -> Any:
+    """(out_channels, *reduction) as (panel, *reduction, block, lane): the order a tile reads."""
+    reduction = tuple(weight.shape[1:])
+    split = pad_axis(weight, 0, tile.blocks * lanes).reshape(-1, tile.blocks, lanes, *reduction)
+    return split.transpose(0, *range(3, 3 + len(reduction)), 1, 2)
+
+
+def sums_of(stage: str) -> str:
+    """The name of the stage that holds the sums behind `stage`."""
+    return "conv" if stage == "out" else f"{stage}_conv"
+
+
+class Start(NamedTuple):
+    """A leading bias is where the sums start, which costs nothing. The rest is still to apply."""
+
+    bias: te.Tensor | None
+    epilogue: Epilogue
+    operands: Sequence[te.Tensor]
+
+    @classmethod
+    def of(cls, epilogue: Epilogue, operands: Sequence[te.Tensor]) -> "Start":
+        """Split an epilogue and its operands."""
+        if epilogue and epilogue[0].kind == "bias":
+            return cls(operands[0], epilogue[1:], operands[1:])
+        return cls(None, epilogue, operands)
+
+    def sum(self, term: Any, axes: Sequence[Any], block: Any, lane: Any, lanes: int) -> Any:
+        """The sum of `term` over `axes`, for one lane of one block of channels."""
+        if self.bias is None:
+            return te.sum(term, list(axes))
+        first = self.bias(te.min(block, self.bias.shape[0] // lanes - 1) * lanes + lane)
+        return te.comm_reducer(lambda a, b: a + b, lambda dtype: first)(term, list(axes))
+
+
+def schedule_tile(
+    sch: s_tir.Schedule,
+    cpu: Cpu,
+    block: Any,
+    tile_loops: Sequence[Any],
+    reduction: Sequence[Any],
+    side_by_side: bool = True,
+) -> Any:
+    """Hold `tile_loops` (pixel, block, lane) in registers across `reduction`.
+
+    `side_by_side` says that the last reduction loop walks adjacent inputs. Returns the innermost
+    loop that is not unrolled.
+    """
+    pixel, out_block, lane = tile_loops
+    *outer, last = reduction
+    tile = Tile(*(int(sch.get(loop).extent) for loop in (pixel, out_block)))
+    steps = largest_divisor(int(sch.get(last).extent), microkernel(cpu).unroll(cpu, *tile))
+    rolled, step = sch.split(last, [None, steps])
+    sch.reorder(*outer, rolled, step, pixel, out_block, lane)
+    for loop in (step, pixel, out_block):
+        sch.unroll(loop)
+    sch.vectorize(lane)
+    sch.decompose_reduction(block, [*outer, rolled][0])
+    if side_by_side:
+        microkernel(cpu).load_pixels(sch, block, rolled, steps)
+        # NEON's steps end with a chunk, so a longer iteration takes two chunks.
+        long = [loop for loop in outer if int(sch.get(loop).extent) > 1]
+        if cpu.arch == "aarch64" and long and int(sch.get(long[-1]).extent) % 2 == 0:
+            sch.unroll(sch.split(long[-1], [None, 2])[1])
+    return rolled

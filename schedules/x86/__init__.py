@@ -1,0 +1,1 @@
+"""What is particular to SSE, AVX2 and AVX-512."""

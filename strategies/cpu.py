@@ -1,0 +1,71 @@
+"""The CPU strategies of softmax, relu, resize, pooling and dense, and the generic schedule."""
+
+from tvm.target import Target
+
+from tvm_ext import targets
+from tvm_ext.layouts import ANY, BLOCKED, PLAIN
+from tvm_ext.registry import Fallback, OpStrategy, register_fallback, register_strategy
+from tvm_ext.schedules.cpu import (
+    dense,
+    generic,
+    pool2d,
+    relu,
+    resize,
+    softmax_columns,
+    softmax_rows,
+)
+from tvm_ext.workloads import Dense, Pool2D, Relu, Resize, Softmax
+from tvm_ext.workloads.epilogue import ALL_STEPS
+
+register_fallback("llvm", Fallback(generic.is_schedulable, generic.schedule))
+
+
+@register_strategy("softmax", "cpu")
+def softmax_strategy(workload: Softmax, target: Target) -> OpStrategy:
+    """Vectors along the axis where it is contiguous, and otherwise across it."""
+    strategy = OpStrategy()
+    strategy.add_implementation(
+        softmax_columns.compute, softmax_columns.schedule, "softmax.columns", 10
+    )
+    if softmax_rows.applies(targets.hardware(target), workload):
+        strategy.add_implementation(softmax_rows.compute, softmax_rows.schedule, "softmax.rows", 15)
+    return strategy
+
+
+@register_strategy("relu", "cpu")
+def relu_strategy(workload: Relu, target: Target) -> OpStrategy:
+    """A relu that is not fused keeps whichever layout it is given."""
+    strategy = OpStrategy()
+    strategy.add_implementation(relu.compute, relu.schedule, "relu.vector", 10, layout=ANY)
+    return strategy
+
+
+@register_strategy("resize", "cpu")
+def resize_strategy(workload: Resize, target: Target) -> OpStrategy:
+    """Channels may stay blocked unless they are resized themselves."""
+    strategy = OpStrategy()
+    layout = ANY if len(workload.shape) == 4 and 1 not in workload.axes else PLAIN
+    strategy.add_implementation(
+        resize.compute, resize.schedule, "resize.separable", 10, layout=layout, tables=resize.tables
+    )
+    return strategy
+
+
+@register_strategy("pool2d", "cpu")
+def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
+    """Pooling runs on blocked channels."""
+    strategy = OpStrategy()
+    strategy.add_implementation(
+        pool2d.compute, pool2d.schedule, "pool2d.separable", 10, layout=BLOCKED
+    )
+    return strategy
+
+
+@register_strategy("dense", "cpu")
+def dense_strategy(workload: Dense, target: Target) -> OpStrategy:
+    """Dense layers use packed weights and the convolutions' register tile."""
+    strategy = OpStrategy()
+    strategy.add_implementation(
+        dense.compute, dense.schedule, "dense.packed", 10, pack=dense.pack, fuses=ALL_STEPS
+    )
+    return strategy

@@ -1,0 +1,91 @@
+"""Which convolution templates apply on a CPU, and which is expected to be fastest."""
+
+import functools
+from typing import Any
+
+from tvm.target import Target
+
+from tvm_ext import targets
+from tvm_ext.hardware import Cpu
+from tvm_ext.layouts import BLOCKED, PLAIN
+from tvm_ext.registry import OpStrategy, register_strategy
+from tvm_ext.schedules.cpu import conv2d_chain as fused
+from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
+from tvm_ext.schedules.cpu import conv2d_direct as direct
+from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
+from tvm_ext.schedules.cpu import conv2d_transposed as transposed
+from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
+from tvm_ext.schedules.winograd import Transform
+from tvm_ext.workloads import Chain, Conv2D
+from tvm_ext.workloads.epilogue import ALL_STEPS
+
+#: Up to this many channels an input is an image, which blocking would mostly fill with padding.
+_IMAGE_CHANNELS = 4
+
+_WINOGRADS = {
+    f"conv2d.winograd_f{outputs}x{taps}": Winograd(Transform(outputs, taps))
+    for outputs, taps in ((2, 3), (4, 3), (6, 3), (2, 5), (4, 5))
+}
+
+
+@register_strategy("conv2d", "cpu")
+def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
+    """Every template that can compute `conv`."""
+    cpu, strategy = targets.hardware(target), OpStrategy()
+    add = functools.partial(strategy.add_implementation, layout=BLOCKED, fuses=ALL_STEPS)
+    if conv.transposed:
+        compute, schedule = transposed.compute_spread, transposed.schedule_spread
+        add(compute, schedule, "conv2d.transposed_spread", 10, pack=transposed.pack_spread)
+        # A zero weight, like Winograd, lets a NaN reach an output that does not depend on it.
+        exact_enough = transposed.has_even_phases(conv) or targets.allows_winograd(target)
+        if direct.applies(cpu, conv) and conv.dilation == (1, 1) and exact_enough:
+            compute, schedule = transposed.compute_phases, transposed.schedule_phases
+            add(compute, schedule, "conv2d.transposed", 15, pack=transposed.pack_phases)
+        return strategy
+
+    if depthwise.is_depthwise(conv):
+        add(depthwise.compute, depthwise.schedule, "conv2d.depthwise", 16, pack=depthwise.pack)
+    elif conv.groups > 1:
+        add(depthwise.compute, depthwise.schedule, "conv2d.grouped", 9, pack=depthwise.pack)
+    if direct.applies(cpu, conv):
+        add(direct.compute, direct.schedule, "conv2d.direct", 10, pack=direct.pack)
+    if pointwise.applies(cpu, conv):
+        add(pointwise.compute, pointwise.schedule, "conv2d.pointwise", 15, pack=pointwise.pack)
+    if conv.in_channels <= _IMAGE_CHANNELS and conv.groups == 1:
+        plain: Any = {"layout": PLAIN, "out_layout": BLOCKED, "pack": direct.pack_first_layer}
+        add(direct.compute, direct.schedule, "conv2d.first_layer", 14, **plain)
+    if targets.allows_winograd(target):
+        fastest = _fastest_winograd(cpu, conv)
+        for name, winograd in _WINOGRADS.items():
+            if winograd.applies(conv):
+                plevel = 13 if name == fastest else 5
+                add(winograd.compute, winograd.schedule, name, plevel, pack=winograd.pack)
+    return strategy
+
+
+@functools.lru_cache(maxsize=1024)
+def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
+    """The transform that the cost model prefers, if it prefers one to the direct algorithm."""
+    costs: dict[str | None, float] = {
+        name: winograd.ranked(cpu, conv)[0][0]
+        for name, winograd in _WINOGRADS.items()
+        if winograd.applies(conv)
+    }
+    if not costs:
+        return None
+    costs[None] = direct.cost(cpu, conv, direct.best_plan(cpu, conv))
+    return min(costs, key=costs.__getitem__)
+
+
+@register_strategy("conv2d_chain", "cpu")
+def conv2d_chain(chain: Chain, target: Target) -> OpStrategy | None:
+    """Offered only if the cost model expects more of it than of any shorter chain, or of none."""
+    cpu = targets.hardware(target)
+    shorter = [fused.saving(cpu, Chain(links)) for links in (chain.links[:-1], chain.links[1:])]
+    if fused.saving(cpu, chain) <= max(0, *shorter):
+        return None
+    strategy = OpStrategy()
+    strategy.add_implementation(
+        fused.compute, fused.schedule, "conv2d_chain.bands", 10, layout=BLOCKED, pack=fused.pack
+    )
+    return strategy

@@ -1,0 +1,83 @@
+"""What runs under Oclgrind: every template on sizes that leave tails, and two planted faults."""
+
+import re
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+import tvm_ext
+from support import graphs
+from support.opencl import DeviceCase, cases, check_all
+from tvm_ext import opencl, registry
+from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
+
+_STEPS = (Step("bias"), Step("residual"), Step("relu"))
+_PADDED = {"padding": (1, 2, 0, 1), "epilogue": _STEPS}
+
+WORKLOADS = [
+    Conv2D((2, 3, 6, 7), 5, (3, 2), (2, 1), dilation=(1, 2), **_PADDED),
+    Conv2D((1, 9, 5, 6), 6, (3, 3), **_PADDED),
+    Conv2D((1, 23, 3, 7), 19, (1, 1), epilogue=_STEPS),
+    Conv2D((2, 6, 6, 7), 6, (3, 3), (1, 2), groups=6, **_PADDED),
+    Conv2D((1, 6, 4, 5), 9, (2, 2), groups=3, **_PADDED),
+    Conv2D((1, 5, 3, 4), 6, (3, 3), (2, 2), transposed=True, **_PADDED),
+    Dense((3, 21), 11, True, _STEPS),
+    Relu((1, 5, 3, 7)),
+    Softmax((3, 301), 1),
+    Softmax((2, 5, 7), 1, log=True),
+    Pool2D((1, 5, 6, 7), "max", (3, 2), (4, 4), (2, 2), (1, 0, 1, 1)),
+    Pool2D((1, 5, 9, 9), "avg", (9, 9), (1, 1), (1, 1), (0, 0, 0, 0)),
+    Resize((1, 5, 3, 5), (1, 5, 6, 10), (1, 1, 2, 2), "linear"),
+    Resize((1, 2, 5, 3), (1, 2, 3, 5), (1, 1, 0.6, 1.7), "cubic", antialias=True),
+]
+
+
+def templates(preset, seed=None):
+    """Runs each implementation, with its defaults or with random knobs, and prints its name."""
+    assert "Oclgrind" in opencl.device().device_name
+    found = [case for each in WORKLOADS for case in cases(each, tvm_ext.target(preset), seed)]
+    check_all(found)
+    print(*(case.kernel.implementation.name for case in found))
+
+
+def other_operators():
+    """Unpooling with equal and stray indices, and the generic schedule's maps and reductions."""
+    at = np.array([[0, 4, 4, -1, 9]] * 3)
+
+    def body(x, wide):
+        base = relax.const(np.zeros((3, 7), "float32"))
+        spread = relax.op.scatter_elements(base, relax.const(at), x, axis=1)
+        return relax.Tuple([spread, relax.op.sum(relax.op.exp(wide), axis=1)])
+
+    mod = graphs.module(body, x=(3, 5), wide=(3, 301))
+    (x, wide), target = graphs.inputs_for(mod), tvm_ext.target("desktop-gpu", strict=True)
+    expected = np.zeros((3, 7))
+    expected[:, [0, 4, 6]] = x[:, [0, 2, 3]]
+    # The pooled allocator rounds sizes up, which would hide a write past the end.
+    machine = relax.VirtualMachine(tvm.compile(mod, target), opencl.device(), memory_cfg="naive")
+    outputs = machine["main"](*(tvm.runtime.tensor(each, opencl.device()) for each in (x, wide)))
+    graphs.assert_close([each.numpy() for each in outputs], [expected, np.exp(wide).sum(1)])
+
+
+def planted(name, workload, pattern, replacement):
+    """Runs an implementation whose source has `replacement` in the place of `pattern`."""
+
+    def spoil(source, _target):
+        spoilt, count = re.subn(pattern, replacement, source)
+        assert count
+        return spoilt
+
+    tvm_ffi.register_global_func("tvm_callback_opencl_postproc", spoil, override=True)
+    target = tvm_ext.target("desktop-gpu")
+    (chosen,) = (each for each in registry.implementations(workload, target) if each.name == name)
+    DeviceCase(chosen, workload, target).run(device=opencl.device())
+
+
+def without_barriers():
+    planted("softmax.group", Softmax((3, 301), 1), r"barrier\(\w+\);", "")
+
+
+def without_the_test_for_the_tail():
+    planted("relu.vector", Relu((105,)), r"if \(.*\) \{", "if (1) {")

@@ -1,0 +1,204 @@
+"""Seeded workloads with odd sizes and tails: at least one kind for every built-in template."""
+
+import random
+from dataclasses import replace
+
+import tvm_ext
+from tvm_ext import registry, targets
+from tvm_ext.hardware import PRESETS
+from tvm_ext.workloads import Chain, Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
+
+EPILOGUES = [
+    (),
+    (Step("bias"), Step("relu")),
+    (Step("bias"), Step("residual"), Step("relu")),
+    (Step("bias"), Step("clip", (0.0, 1.5))),
+    (Step("bias"), Step("silu"), Step("residual")),
+    (Step("leaky_relu", (0.1,)), Step("scale"), Step("bias")),
+    (Step("bias"), Step("prelu")),
+    (Step("hard_swish"),),
+    (Step("bias"), Step("sigmoid")),
+]
+
+
+def _pair(rng, *choices):
+    return rng.choice(choices), rng.choice(choices)
+
+
+def _conv(rng, channels, out_channels, **fields):
+    """A convolution with random geometry wherever `fields` leaves it open."""
+    while True:
+        drawn = {
+            "shape": (rng.choice([1, 1, 2, 3]), channels, rng.randint(1, 19), rng.randint(1, 35)),
+            "kernel": _pair(rng, 1, 2, 3, 3, 4, 5),
+            "strides": _pair(rng, 1, 1, 2, 3),
+            "padding": tuple(rng.randint(0, 3) for _ in range(4)),
+            "dilation": _pair(rng, 1, 1, 1, 2),
+            "epilogue": rng.choice(EPILOGUES),
+        }
+        conv = Conv2D(out_channels=out_channels, **drawn | fields)
+        if min(conv.out_shape) > 0:
+            return conv
+
+
+def _channels(rng, lanes):
+    """Below, at, above and a multiple of the vector."""
+    return rng.choice([lanes - 1, lanes, lanes + 1, 2 * lanes, lanes * 3 // 2, rng.randint(5, 90)])
+
+
+def general(rng, lanes):
+    return _conv(rng, _channels(rng, lanes), _channels(rng, lanes))
+
+
+def first_layer(rng, lanes):
+    return _conv(rng, rng.randint(1, 4), _channels(rng, lanes))
+
+
+def pointwise(rng, lanes):
+    fields = {"kernel": (1, 1), "strides": (1, 1), "padding": (0, 0, 0, 0)}
+    return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
+
+
+def _dense_square(rng, lanes, side):
+    fields = {"kernel": (side, side), "strides": (1, 1), "dilation": (1, 1)}
+    return _conv(rng, _channels(rng, lanes) + 2, _channels(rng, lanes), **fields)
+
+
+def three_by_three(rng, lanes):
+    return _dense_square(rng, lanes, 3)
+
+
+def five_by_five(rng, lanes):
+    return _dense_square(rng, lanes, 5)
+
+
+def depthwise(rng, lanes):
+    channels = _channels(rng, lanes)
+    return _conv(rng, channels, channels, groups=channels)
+
+
+def grouped(rng, lanes, **fields):
+    groups, inputs = rng.randint(2, 5), rng.choice([1, 3, 4, lanes])
+    outputs = rng.choice([2, 3, lanes, 3 * lanes])
+    return _conv(rng, groups * inputs, groups * outputs, groups=groups, **fields)
+
+
+def _crop(rng):
+    return (*_pair(rng, 0, 1, 2), *_pair(rng, -1, 0, 1, 2))
+
+
+def transposed(rng, lanes):
+    fields = {"transposed": True, "padding": _crop(rng), "dilation": (1, 1)}
+    return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
+
+
+def transposed_grouped(rng, lanes):
+    return grouped(rng, lanes, transposed=True, padding=_crop(rng))
+
+
+def dense(rng, lanes):
+    shape = (*rng.choice([(), (1,), (7,), (2, 13), (48,)]), rng.randint(1, 70))
+    return Dense(shape, _channels(rng, lanes) * rng.choice([1, 5]), True, rng.choice(EPILOGUES))
+
+
+def _shape(rng):
+    return tuple(rng.choice([1, 2, 3, 7, 17, 33]) for _ in range(rng.randint(1, 4)))
+
+
+def relu(rng, lanes):
+    return Relu(_shape(rng))
+
+
+def softmax(rng, lanes):
+    shape = _shape(rng)
+    return Softmax(shape, rng.randrange(len(shape)), log=rng.random() < 0.4)
+
+
+def softmax_rows(rng, lanes):
+    length = rng.choice([lanes, lanes + 1, 3 * lanes - 1, 1000, 9001])
+    return Softmax((rng.randint(1, 9), length), 1, log=rng.random() < 0.4)
+
+
+def pool(rng, lanes):
+    while True:
+        kernel, strides = _pair(rng, 1, 2, 3, 5), _pair(rng, 1, 2, 3)
+        dilation = _pair(rng, 1, 1, 1, 2)
+        padding = tuple(rng.randrange(kernel[side % 2]) for side in range(4))
+        shape = (rng.randint(1, 2), _channels(rng, lanes), rng.randint(2, 15), rng.randint(2, 21))
+        out_size = []
+        for axis in (0, 1):
+            room = shape[2 + axis] + padding[axis] + padding[2 + axis]
+            room -= (kernel[axis] - 1) * dilation[axis] + 1
+            last = -(-room // strides[axis]) if rng.random() < 0.5 else room // strides[axis]
+            inside = room >= 0 and last * strides[axis] < shape[2 + axis] + padding[axis]
+            out_size.append(last + 1 if inside else 0)
+        if min(out_size) > 0:
+            kind = rng.choice(["max", "avg"])
+            counted = kind == "avg" and rng.random() < 0.5
+            return Pool2D(shape, kind, kernel, tuple(out_size), strides, padding, dilation, counted)
+
+
+def resize(rng, lanes):
+    shape = (rng.randint(1, 2), _channels(rng, lanes), rng.randint(2, 12), rng.randint(2, 21))
+    scales = (1.0, rng.choice([1.0, 1.0, 1.0, 1.5]), *_pair(rng, 0.6, 1.0, 1.7, 2.0, 2.0, 4.0))
+    out_shape = tuple(int(size * scale) for size, scale in zip(shape, scales, strict=True))
+    mode = rng.choice(["nearest", "linear", "linear", "cubic"])
+    coordinates = rng.choice(["half_pixel", "asymmetric", "align_corners"])
+    return Resize(shape, out_shape, scales, mode, coordinates)
+
+
+def _chaining(lanes):
+    return tvm_ext.target(replace(PRESETS["avx2"], lanes=lanes, cores=3))
+
+
+def _chain(rng, lanes, expands, projects):
+    """The strategy declines chains that would not pay, so this draws until one does."""
+    inner = [steps for steps in EPILOGUES if Step("residual") not in steps]
+    target = _chaining(lanes)
+    while True:
+        wide = _channels(rng, lanes)
+        last = {} if not projects else {"epilogue": rng.choice(inner)}
+        links = [_conv(rng, wide, wide, groups=wide, **last)]
+        if expands:
+            shape = (links[0].shape[0], _channels(rng, lanes), *links[0].shape[2:])
+            links.insert(0, Conv2D(shape, wide, (1, 1), epilogue=rng.choice(inner)))
+        if projects:
+            shape, steps = links[-1].out_shape, rng.choice(EPILOGUES)
+            links.append(Conv2D(shape, _channels(rng, lanes), (1, 1), epilogue=steps))
+        if registry.implementations(Chain(tuple(links)), target):
+            return Chain(tuple(links))
+
+
+def expand_depthwise(rng, lanes):
+    return _chain(rng, lanes, expands=True, projects=False)
+
+
+def depthwise_project(rng, lanes):
+    return _chain(rng, lanes, expands=False, projects=True)
+
+
+def inverted_residual(rng, lanes):
+    return _chain(rng, lanes, expands=True, projects=True)
+
+
+CHAINS = [expand_depthwise, depthwise_project, inverted_residual]
+KINDS = [
+    *(general, first_layer, pointwise, three_by_three, five_by_five, depthwise, grouped),
+    *(transposed, transposed_grouped, dense, relu, softmax, softmax_rows, pool, resize),
+]
+CPU_KINDS = [*KINDS, *CHAINS]
+
+
+def draw(kind, lanes, seed):
+    return kind(random.Random(f"{kind.__name__} {lanes} {seed}"), lanes)
+
+
+def variants(workload, target):
+    """Each implementation that applies, with each layout in which its input may arrive."""
+    if isinstance(workload, Chain):
+        # The template must be right on every CPU, whether or not it pays there.
+        target = _chaining(targets.hardware(target).lanes)
+    for implementation in registry.implementations(workload, target):
+        yield implementation, "NCHW"
+        if implementation.layout == "any" and len(workload.shape) == 4:
+            yield implementation, "NCHWc"

@@ -1,0 +1,35 @@
+"""Schedule primitives that `s_tir.Schedule` lacks. Each is a loop annotation that `lower` obeys."""
+
+from typing import Any
+
+from tvm import s_tir
+
+PEEL = "tvm_ext.peel"
+SKIP = "tvm_ext.skip"
+PREFETCH = "tvm_ext.prefetch"
+PREFETCH_HERE = "tvm_ext.prefetch_here"
+
+
+def peel(sch: s_tir.Schedule, loop: Any, first: int = 0, last: int = 0) -> None:
+    """Give the first and last iterations of a serial loop their own code.
+
+    The bounds checks and clamps of a border or a tail then vanish from the loop that remains. In
+    a peeled tail they become constants, so that the part of a tile past the end is never computed.
+    """
+    if first or last:
+        sch.annotate(loop, PEEL, f"{first} {last}")
+
+
+def skip_border(sch: s_tir.Schedule, loop: Any) -> None:
+    """Skip an iteration whose bounds checks fail throughout. It must then have no effect."""
+    sch.annotate(loop, SKIP, 1)
+
+
+def prefetch(sch: s_tir.Schedule, argument: str, piece_loop: Any, inner_loop: Any) -> None:
+    """While an iteration of `piece_loop` works on one piece of `argument`, fetch the next.
+
+    The requests are spread evenly over the iterations of `inner_loop`, so that memory is kept
+    busy and arithmetic never waits for it. The pieces must be contiguous and adjacent.
+    """
+    sch.annotate(piece_loop, PREFETCH, argument)
+    sch.annotate(inner_loop, PREFETCH_HERE, 1)

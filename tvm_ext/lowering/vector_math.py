@@ -1,0 +1,120 @@
+"""exp and its relatives as plain arithmetic. LLVM would call libm once for each lane."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+# Adding 1.5 * 2^23 rounds to a whole number, which is then the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = int(np.float32(_ROUNDER).view(np.int32))
+# ln 2 in two parts; the first has few enough bits for its multiples to be exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Below this the result would be subnormal, which is slow, so it is flushed to zero.
+_UNDERFLOW = -86.5
+
+
+def _series(degree: int) -> list[float]:
+    """q, highest power first, such that exp(r) = 1 + r * q(r) for |r| <= ln(2) / 2."""
+    nodes = np.polynomial.chebyshev.chebpts1(2 * degree) * math.log(2) / 2
+    return [float(c) for c in np.polyfit(nodes, np.expm1(nodes) / nodes, degree - 1)]
+
+
+_EXP = _series(5)
+_EXP2 = [c * math.log(2) ** (len(_EXP) - index) for index, c in enumerate(_EXP)]
+
+
+def _real(value: float) -> Any:
+    return tirx.const(value, "float32")
+
+
+def _let(value: Any, body: Callable[[Any], Any]) -> Any:
+    """`body(value)`, without repeating the expression at each use."""
+    var = tirx.Var("t", value.ty)
+    return tirx.Let(var, value, body(var))
+
+
+def _at_most(x: Any, limit: float) -> Any:
+    return tirx.Select(x > _real(limit), _real(limit), x)
+
+
+def _at_least(x: Any, limit: float) -> Any:
+    return tirx.Select(x < _real(limit), _real(limit), x)
+
+
+def _scaled_exp(x: Any, shift: int) -> Any:
+    """exp(x) / 2^shift, where that is a normal number. `x` is a variable; a NaN stays one."""
+
+    def with_power(power: Any) -> Any:
+        whole = power.astype("float32")
+        scale = tirx.reinterpret("float32", tirx.shift_left(power + (127 - shift), 23))
+        rest = whole * _real(-_LN2_LOW) + (whole * _real(-_LN2_HIGH) + x)
+        return _let(rest, lambda r: _polynomial(_EXP, r) * scale)
+
+    rounded = tirx.reinterpret("int32", x * _real(1 / math.log(2)) + _real(_ROUNDER))
+    return _let(rounded - _ROUNDER_BITS, with_power)
+
+
+def _polynomial(series: list[float], r: Any) -> Any:
+    value = _real(series[0])
+    for coefficient in [*series[1:], 1.0]:
+        value = value * r + _real(coefficient)
+    return value
+
+
+def exp(value: Any) -> Any:
+    """exp, within 3e-7 of the result; it overflows to infinity and underflows to zero."""
+
+    def of(x: Any) -> Any:
+        # 2^128 has no float32, so half of the result is computed and then doubled.
+        half = _let(_at_least(_at_most(x, 89.0), _UNDERFLOW), lambda y: _scaled_exp(y, shift=1))
+        return tirx.Select(x < _real(_UNDERFLOW), _real(0), half * _real(2))
+
+    return _let(value, of)
+
+
+def exp_up_to_one(value: Any) -> Any:
+    """exp of a value that is not positive, as in a softmax, at about half the cost of `exp`."""
+    rounder = _real(_ROUNDER + 127)
+
+    def with_sum(x: Any, rounded: Any) -> Any:
+        # The sum's low bits are the biased exponent. At -88 it is that of zero.
+        scale = tirx.reinterpret("float32", tirx.shift_left(tirx.reinterpret("int32", rounded), 23))
+        rest = (rounded - rounder) * _real(-math.log(2)) + x
+        return _let(rest, lambda r: _polynomial(_EXP, r)) * scale
+
+    def clamped(x: Any) -> Any:
+        return _let(x * _real(1 / math.log(2)) + rounder, lambda rounded: with_sum(x, rounded))
+
+    return _let(value, lambda x: _let(_at_least(x, -88.0), clamped))
+
+
+def over_one_plus_exp(numerator: Any, value: Any) -> Any:
+    """numerator / (1 + exp(-value)): a sigmoid, or a product with one.
+
+    Where the exponential is large enough for the rounding of its argument to show, the quotient
+    is negligible. So this works in base 2, which needs one FMA to split off the whole part.
+    """
+    to_base_two, rounder = _real(-1 / math.log(2)), _real(_ROUNDER + 127)
+
+    def with_sum(x: Any, rounded: Any) -> Any:
+        # The sum's low bits are the biased exponent. At -88.5 it is that of infinity.
+        scale = tirx.reinterpret("float32", tirx.shift_left(tirx.reinterpret("int32", rounded), 23))
+        fraction = x * to_base_two + (rounder - rounded)
+        return numerator / (_let(fraction, lambda f: _polynomial(_EXP2, f)) * scale + _real(1))
+
+    def clamped(x: Any) -> Any:
+        return _let(x * to_base_two + rounder, lambda rounded: with_sum(x, rounded))
+
+    return _let(value, lambda x: _let(_at_least(_at_most(x, -_UNDERFLOW), -88.5), clamped))
+
+
+def sigmoid(value: Any) -> Any:
+    """1 / (1 + exp(-value))."""
+    return over_one_plus_exp(_real(1), value)
+
+
+REPLACEMENTS = {"tirx.exp": exp, "tirx.sigmoid": sigmoid}
