@@ -1,0 +1,203 @@
+"""Constructors of graph values that simplify as they build.
+
+Constants fold in NumPy. A transpose to NHWC is pushed towards the outputs until it meets the
+transpose back, so that an NHWC model becomes an NCHW one with a transpose at each end.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value, constant
+from tvm_ext.workloads import Step
+
+#: Relax's float operators that treat each element alone and take no attributes.
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "power": np.power,
+    "negative": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "square": np.square,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    """`value` under another shape."""
+    shape = tuple(shape)
+    if value.op == "reshape":
+        value = value.inputs[0]
+    if value.shape == shape:
+        return value
+    if value.array is not None:
+        return constant(value.array.reshape(shape))
+    return Value("reshape", [value], None, shape, value.dtype)
+
+
+def transpose(value: Value, axes: Sequence[int]) -> Value:
+    """`value` with its axes in another order."""
+    if value.op == "transpose":
+        value, axes = value.inputs[0], [value.attrs[axis] for axis in axes]
+    axes = tuple(axes)
+    if axes == tuple(range(len(axes))):
+        return value
+    if value.array is not None:
+        return constant(value.array.transpose(axes))
+    shape = tuple(value.shape[axis] for axis in axes)
+    return Value("transpose", [value], axes, shape, value.dtype)
+
+
+def is_nhwc(value: Value) -> bool:
+    """Whether `value` is an NCHW value seen as NHWC."""
+    return value.op == "transpose" and value.attrs == TO_NHWC
+
+
+def in_nchw(inputs: Sequence[Value], build: Callable[..., Value]) -> Value:
+    """`build` applied to the NCHW form of NHWC `inputs`, seen as NHWC again."""
+    return transpose(build(*(transpose(with_rank(each, 4), TO_NCHW) for each in inputs)), TO_NHWC)
+
+
+def with_rank(value: Value, rank: int) -> Value:
+    """`value` with the leading axes that broadcasting would give it."""
+    return reshape(value, (1,) * (rank - len(value.shape)) + value.shape)
+
+
+def along(vector: Value, axis: int, rank: int) -> Value:
+    """A vector, shaped to broadcast along `axis`."""
+    size = math.prod(vector.shape)
+    return reshape(vector, [size if each == axis else 1 for each in range(rank)])
+
+
+def scalar(value: Value) -> float | None:
+    """The number, if `value` is a constant with one element."""
+    return float(value.array.item()) if value.array is not None and value.array.size == 1 else None
+
+
+def elementwise(name: str, *inputs: Value) -> Value:
+    """One of `ELEMENTWISE`, with broadcasting."""
+    if all(each.array is not None for each in inputs):
+        with np.errstate(all="ignore"):
+            return constant(ELEMENTWISE[name](*(each.array for each in inputs)))
+    shape = np.broadcast_shapes(*(each.shape for each in inputs))
+    if len(shape) == 4 and any(map(is_nhwc, inputs)):
+        return in_nchw(inputs, lambda *turned: elementwise(name, *turned))
+    if name in ("add", "multiply", "maximum", "minimum") and inputs[0].array is not None:
+        inputs = inputs[::-1]
+    plain = Value("elementwise", list(inputs), name, shape)
+    simpler = _activation(plain)
+    return simpler if simpler and simpler.shape == shape else plain
+
+
+def step(kind: str, data: Value, *params: float, operand: Value | None = None) -> Value:
+    """An activation. A PReLU's `operand` broadcasts against `data`."""
+    inputs = [data] if operand is None else [data, operand]
+    if is_nhwc(data):
+        return in_nchw(inputs, lambda x, slope=None: step(kind, x, *params, operand=slope))
+    if kind == "clip" and _is_step(data, "clip"):
+        low, high = (min(max(bound, params[0]), params[1]) for bound in data.attrs.params)
+        inputs, params = [data.inputs[0]], (low, high)
+    return Value("step", inputs, Step(kind, params), data.shape)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    """`parts` joined along a non-negative axis."""
+    if all(each.array is not None for each in parts):
+        return constant(np.concatenate([each.attrs for each in parts], axis))
+    if any(map(is_nhwc, parts)):
+        return in_nchw(parts, lambda *turned: concat(turned, TO_NHWC[axis]))
+    shape = list(parts[0].shape)
+    shape[axis] = sum(each.shape[axis] for each in parts)
+    return Value("concat", list(parts), axis, tuple(shape), parts[0].dtype)
+
+
+def pad(value: Value, widths: Sequence[tuple[int, int]]) -> Value:
+    """`value` within a border of zeros."""
+    if not np.any(widths):
+        return value
+    if value.array is not None:
+        return constant(np.pad(value.array, widths))
+    if is_nhwc(value):
+        return in_nchw([value], lambda x: pad(x, [widths[axis] for axis in TO_NCHW]))
+    shape = tuple(size + sum(width) for size, width in zip(value.shape, widths, strict=True))
+    return Value("pad", [value], tuple(widths), shape, value.dtype)
+
+
+def split_spatial_pad(value: Value) -> tuple[Value, tuple[int, ...]]:
+    """An NCHW value without its explicit border, and that as (top, left, bottom, right)."""
+    padded = value.inputs[0] if value.op == "transpose" and value.attrs == TO_NCHW else value
+    if padded.op == "pad":
+        widths = padded.attrs if padded is value else [padded.attrs[axis] for axis in TO_NCHW]
+        if not np.any(widths[:2]):
+            inner = padded.inputs[0] if padded is value else transpose(padded.inputs[0], TO_NCHW)
+            (top, bottom), (left, right) = widths[2:]
+            return inner, (top, left, bottom, right)
+    return value, (0, 0, 0, 0)
+
+
+def _is_step(value: Value, kind: str) -> bool:
+    return value.op == "step" and value.attrs.kind == kind
+
+
+def _activation(value: Value) -> Value | None:
+    """The activation that `value` spells out in arithmetic, if it does."""
+    name, inputs = value.attrs, value.inputs
+    bound = scalar(inputs[-1])
+    if name in ("maximum", "minimum") and bound is not None and not math.isnan(bound):
+        limits = (bound, math.inf) if name == "maximum" else (-math.inf, bound)
+        return step("clip", inputs[0], *limits)
+    base, scale, shift = _affine(value)
+    if _is_step(base, "hard_swish") and shift == 0 and _close(scale, 1):
+        return base
+    if name != "multiply":
+        return None
+    for x, gate in (inputs, inputs[::-1]):
+        if _is_step(gate, "sigmoid") and gate.inputs[0] is x:
+            return step("silu", x)
+        if (gain := _hard_sigmoid_gain(gate, x)) is not None:
+            swish = step("hard_swish", x)
+            return elementwise("multiply", swish, constant(np.float32(gain)))
+    return None
+
+
+def _affine(value: Value) -> tuple[Value, float, float]:
+    """`value` as base * scale + shift, for the arithmetic with numbers that it ends in."""
+    scale, shift = 1.0, 0.0
+    while value.op == "elementwise" and (number := scalar(value.inputs[-1])):
+        if value.attrs in ("add", "subtract"):
+            shift += scale * (number if value.attrs == "add" else -number)
+        elif value.attrs in ("multiply", "divide"):
+            scale *= number if value.attrs == "multiply" else 1 / number
+        else:
+            break
+        value = value.inputs[0]
+    return value, scale, shift
+
+
+def _hard_sigmoid_gain(gate: Value, x: Value) -> float | None:
+    """g, if `gate` is g * clip(x / 6 + 1 / 2, 0, 1)."""
+    clipped, gain, offset = _affine(gate)
+    if offset or not _is_step(clipped, "clip"):
+        return None
+    (low, high), (base, slope, shift) = clipped.attrs.params, _affine(clipped.inputs[0])
+    x_base, x_slope, x_shift = _affine(x)
+    if base is not x_base or low != 0 or not x_slope:
+        return None
+    slope, shift = slope / x_slope, shift - x_shift * slope / x_slope
+    return gain * high if _close(6 * slope, high) and _close(2 * shift, high) else None
+
+
+def _close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-6)

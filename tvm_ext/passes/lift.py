@@ -1,0 +1,220 @@
+"""Turns a dataflow block into a graph. What it does not understand stays an opaque binding."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from tvm_ext import origin, workloads
+from tvm_ext.passes import algebra
+from tvm_ext.passes.anchors import Anchors
+from tvm_ext.passes.graph import Opaque, Value, constant
+from tvm_ext.relax_utils import is_static, op_name, static_shape
+
+#: Kernels index with 32 bits; this leaves room for padding and for Winograd's larger tiles.
+_MAX_ELEMENTS = 2**28
+_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
+_ACTIVATIONS = {"sigmoid": "sigmoid", "nn.silu": "silu"}
+_NUMPY_DTYPES = {
+    "bool",
+    *(f"float{bits}" for bits in (16, 32, 64)),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+}
+
+
+@dataclass
+class Graph:
+    """`kept` are the bindings that must run whether or not `outputs` need them."""
+
+    kept: list[Value]
+    outputs: list[tuple[relax.Var, Value]]
+
+    @property
+    def roots(self) -> list[Value]:
+        """Everything that must be computed."""
+        return [*self.kept, *(value for _, value in self.outputs)]
+
+
+def lift(block: relax.DataflowBlock, builder: relax.BlockBuilder, anchors: Anchors) -> Graph:
+    """The graph of `block`, which belongs to the builder's module."""
+    lifter = _Lifter(builder, anchors)
+    for binding in block.bindings:
+        lifter.bind(binding)
+    visible = [each.var for each in block.bindings if not isinstance(each.var, relax.DataflowVar)]
+    return Graph(lifter.kept, [(var, lifter.values[var]) for var in visible])
+
+
+def _described(op: str, inputs: list[Value], attrs: Any, ty: Any) -> Value:
+    shape = static_shape(ty)
+    return Value(op, inputs, attrs, shape, "" if shape is None else str(ty.dtype))
+
+
+def _is_fast(value: Value) -> bool:
+    """Whether our kernels can take `value`."""
+    return value.dtype == "float32" and 0 < math.prod(value.shape) <= _MAX_ELEMENTS
+
+
+class _Lifter:
+    def __init__(self, builder: relax.BlockBuilder, anchors: Anchors) -> None:
+        self.builder, self.anchors = builder, anchors
+        self.mod = builder.get()
+        self.values: dict[Any, Value] = {}
+        self.kept: list[Value] = []
+
+    def bind(self, binding: relax.Binding) -> None:
+        var, expr = binding.var, binding.value
+        ordinary = isinstance(binding, relax.VarBinding) and is_static(var.ty)
+        value = self._understand(expr) if ordinary else None
+        if value is None or value.shape != static_shape(var.ty):
+            free = tuple(relax.analysis.free_vars(expr))
+            value = _described("opaque", list(map(self._of, free)), Opaque(binding, free), var.ty)
+            calls_out = isinstance(expr, relax.Call) and "packed" in (op_name(expr) or "packed")
+            if not ordinary or calls_out:
+                self.kept.append(value)
+            elif all(each.array is not None for each in value.inputs):
+                value = self._evaluated(expr, free) or value
+        self.values[var] = value
+
+    def _of(self, expr: relax.Expr) -> Value:
+        """The value of an argument."""
+        if expr not in self.values:
+            is_tensor = isinstance(expr, tvm.ir.GenericConst) and static_shape(expr.ty) is not None
+            if is_tensor and str(expr.ty.dtype) in _NUMPY_DTYPES:
+                self.values[expr] = constant(expr.value.numpy())
+            elif isinstance(expr, relax.Tuple):
+                self.values[expr] = Value("tuple", list(map(self._of, expr.fields)), None, None, "")
+            else:
+                self.values[expr] = _described("outer", [], expr, expr.ty)
+        return self.values[expr]
+
+    def _emit(self, call: relax.Expr) -> relax.Var:
+        call = self.builder.normalize(call)
+        var = relax.DataflowVar("raised", call.ty)
+        self.bind(relax.VarBinding(var, call))
+        return var
+
+    def _evaluated(self, expr: relax.Expr, free: Sequence[relax.Var]) -> Value | None:
+        """An operator of constants that NumPy has no rule for here, folded by TVM."""
+        if not op_name(expr) or str(getattr(expr.ty, "dtype", "")) not in _NUMPY_DTYPES:
+            return None
+        called = expr.args[:1] if op_name(expr) == "relax.call_tir" else []
+        builder = relax.BlockBuilder(tvm.IRModule({var: self.mod[var] for var in called}))
+        with builder.function("folded", []):
+            with builder.dataflow():
+                for var in free:
+                    known = relax.const(self.values[var].array, self.values[var].dtype)
+                    builder.emit_normalized(relax.VarBinding(var, known))
+                result = builder.emit_output(expr)
+            builder.emit_func_output(result)
+        steps = [relax.transform.CanonicalizeBindings(), relax.transform.FoldConstant()]
+        body = tvm.transform.Sequential(steps)(builder.get())["folded"].body
+        last = body.blocks[-1].bindings[-1].value if body.blocks else body.body
+        return self._of(last) if isinstance(last, tvm.ir.GenericConst) else None
+
+    def _understand(self, expr: relax.Expr) -> Value | None:
+        if isinstance(expr, relax.Var | tvm.ir.GenericConst | relax.Tuple):
+            return self._of(expr)
+        if isinstance(expr, relax.TupleGetItem):
+            whole = self._of(expr.tuple_value)
+            return whole.inputs[expr.index] if whole.op == "tuple" else None
+        name = op_name(expr).removeprefix("relax.")
+        if name == "call_tir":
+            return self._raised(expr)
+        if not name or not expr.args:
+            return None
+        if name == "concat":
+            parts = self._of(expr.args[0])
+            known = parts.op == "tuple" and all(each.shape for each in parts.inputs)
+            axis = expr.attrs.axis
+            if not known or axis is None or not all(math.prod(p.shape) for p in parts.inputs):
+                return None
+            return algebra.concat(parts.inputs, int(axis) % expr.ty.ndim)
+        tensors = [self._of(arg) for arg in expr.args if isinstance(arg.ty, relax.TensorType)]
+        if not tensors or any(each.shape is None for each in tensors):
+            return None
+        if moved := _data_movement(name, expr, tensors):
+            return moved
+        if name == "nn.batch_norm" and all(map(_is_fast, tensors)):
+            return _batch_norm(expr.attrs, *tensors)
+        if not all(map(_is_fast, [*tensors, _described("", [], None, expr.ty)])):
+            return None
+        if name in algebra.ELEMENTWISE:
+            return algebra.elementwise(name, *tensors) if len(tensors) == len(expr.args) else None
+        if all(each.array is not None for each in tensors):
+            return None
+        if name in self.anchors.recognisers:
+            return self.anchors.recognisers[name](expr, *tensors)
+        return _activation(name, expr, *tensors)
+
+    def _raised(self, call: relax.Call) -> Value | None:
+        """The operators that a PrimFunc was made from."""
+        note, inputs = origin.read(self.mod[call.args[0]]), list(call.args[1].fields)
+        if "steps" in note:
+            return self._of(origin.replay(note, inputs, self._emit))
+        if "workload" in note and _is_fast(data := self._of(inputs[0])):
+            resize = workloads.from_json(note["workload"])
+            assert isinstance(resize, workloads.Resize)
+            return self.anchors.resize(resize, data)
+        return None
+
+
+def _data_movement(name: str, call: relax.Call, tensors: list[Value]) -> Value | None:
+    """The operators that apply to any dtype."""
+    data, attrs, rank = tensors[0], call.attrs, len(tensors[0].shape)
+    arrays: list[Any] = [each.array for each in tensors]
+    if name in _RESHAPES:
+        return algebra.reshape(data, tuple(map(int, call.ty.shape.values)))
+    if name == "permute_dims":
+        axes = range(rank)[::-1] if attrs.axes is None else attrs.axes
+        return algebra.transpose(data, [int(axis) % rank for axis in axes])
+    if name == "nn.pad" and attrs.pad_mode == "constant" and attrs.pad_value == 0:
+        widths = list(map(int, attrs.pad_width))
+        pairs = list(zip(widths[::2], widths[1::2], strict=True))
+        return algebra.pad(data, pairs) if len(pairs) == rank and min(widths) >= 0 else None
+    if name == "astype" and str(attrs.dtype) == data.dtype:
+        return data
+    if any(array is None for array in arrays) or str(getattr(call.ty, "dtype", "")) != "float32":
+        return None
+    if name == "astype":
+        return constant(arrays[0].astype("float32"))
+    if name == "dequantize":
+        shape = [-1 if axis == int(attrs.axis) % rank else 1 for axis in range(rank)]
+        scale, zero = (each.reshape(shape) if each.ndim else each for each in arrays[1:])
+        return constant((arrays[0].astype("float64") - zero).astype("float32") * np.float32(scale))
+    return None
+
+
+def _activation(name: str, call: relax.Call, data: Value, *others: Value) -> Value | None:
+    if name in _ACTIVATIONS:
+        return algebra.step(_ACTIVATIONS[name], data)
+    if name == "nn.leakyrelu":
+        return algebra.step("leaky_relu", data, float(call.attrs.alpha))
+    if name == "clip" and all(isinstance(b, tirx.IntImm | tirx.FloatImm) for b in call.args[1:]):
+        low, high = (float(bound.value) for bound in call.args[1:])
+        return algebra.step("clip", data, low, high) if low <= high else None
+    if name == "nn.prelu":
+        rank = len(data.shape)
+        slope = algebra.along(others[0], int(call.attrs.axis) % rank, rank)
+        return algebra.step("prelu", data, operand=slope)
+    return None
+
+
+def _batch_norm(
+    attrs: Any, data: Value, gamma: Value, beta: Value, mean: Value, variance: Value
+) -> Value | None:
+    """Inference batch norm as one multiplication and one addition."""
+    if attrs.training:
+        return None
+    apply: Callable[..., Value] = algebra.elementwise
+    scale = apply("rsqrt", apply("add", variance, constant(np.float32(attrs.epsilon))))
+    scale = apply("multiply", scale, gamma) if attrs.scale else scale
+    centre = apply("multiply", mean, scale)
+    shift = apply("subtract", beta, centre) if attrs.center else apply("negative", centre)
+    rank = len(data.shape)
+    scale, shift = (algebra.along(each, int(attrs.axis) % rank, rank) for each in (scale, shift))
+    out = apply("add", apply("multiply", data, scale), shift)
+    return Value("tuple", [out, mean, variance], None, None, "")
