@@ -1,0 +1,53 @@
+"""The built-in models."""
+
+import numpy as np
+import onnx
+import pytest
+from support.onnx_models import normal, single
+from support.references import onnx_runtime
+
+from tvm_ext import Error, zoo
+from tvm_ext.frontends import import_model
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("resnet18", 11_689_512),
+        ("resnet50", 25_557_032),
+        ("mobilenetv2", 3_504_872),
+        ("espcn", 59_657),
+    ],
+)
+def test_architecture_and_weights(name, parameters):
+    shape = (2, 1 if name == "espcn" else 3, 45, 67)
+    model = zoo.build(name, {"x": shape})
+    learnt = [t for t in model.graph.initializer if t.name.endswith((".weight", ".bias"))]
+    assert sum(np.prod(tensor.dims) for tensor in learnt) == parameters
+    (y,) = onnx_runtime(model, normal(*shape))
+    assert 0.1 < y.std() < 10
+    assert (y[0] - y[1]).std() > 0.02, "the output must depend on the input"
+
+
+def test_weights_are_the_same_each_time():
+    assert zoo.build("espcn") == zoo.build("espcn")
+
+
+def test_a_file_wins_over_a_built_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert zoo.is_builtin("espcn")
+    onnx.save(single("Relu", [3], outputs=["mine"]), "espcn")
+    assert list(import_model("espcn")["main"].attrs["tvm_ext.output_names"]) == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "message"),
+    [
+        ("resnet81", None, "Did you mean resnet18"),
+        ("espcn", {"input": (1, 1, 8, 8)}, "no input named 'input'"),
+        ("espcn", {"x": (1, 3, 8, 8)}, r"\[batch, 1, height, width\]"),
+    ],
+)
+def test_bad_requests(name, shapes, message):
+    with pytest.raises(Error, match=message):
+        import_model(name, shapes)

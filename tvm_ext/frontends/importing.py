@@ -1,0 +1,96 @@
+"""`import_model`: picks the frontend, and gives every module the same outward form."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tvm
+from tvm import relax
+
+from tvm_ext import zoo
+from tvm_ext._tvm.frontends import install
+from tvm_ext.errors import Error, last_line
+from tvm_ext.frontends import formats
+from tvm_ext.frontends.shapes import Shapes, checked
+
+
+class Imported(NamedTuple):
+    """What a frontend hands back. The names are the model's own, in order."""
+
+    module: tvm.IRModule
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+
+
+def import_model(
+    model: Any, shapes: Shapes | str | None = None, *, example_inputs: Any = None
+) -> tvm.IRModule:
+    """A model as a Relax module with static shapes, whose weights are constants.
+
+    `model` is the path of an .onnx, .tflite or .pt2 file, the name of a built-in model, an
+    `onnx.ModelProto`, an `ExportedProgram`, or an `nn.Module` with `example_inputs` or `shapes`.
+    `shapes` maps input names to shapes. The function `main` lists the model's names in its
+    attributes "tvm_ext.input_names" and "tvm_ext.output_names".
+    """
+    install()
+    try:
+        module, input_names, output_names = _dispatch(model, checked(shapes), example_inputs)
+    except Error:
+        raise
+    except Exception as error:  # A malformed model can fail anywhere in TVM's frontends.
+        label = model if isinstance(model, str | os.PathLike) else "the model"
+        raise Error(
+            f"Cannot import {label}: {last_line(error)}",
+            "Check that it runs in the framework that it came from.",
+        ) from error
+    names = {"tvm_ext.input_names": list(input_names), "tvm_ext.output_names": list(output_names)}
+    # The TFLite frontend lists its constants under "params" although they are already bound.
+    module["main"] = module["main"].without_attr("params").with_attrs(names)
+    if not all(isinstance(block, relax.DataflowBlock) for block in module["main"].body.blocks):
+        module = relax.transform.ConvertToDataflow(1)(module)
+    return module
+
+
+def _dispatch(model: Any, shapes: Shapes, example_inputs: Any) -> Imported:
+    # Each frontend is imported only when needed: PyTorch alone takes seconds.
+    if _is_a(model, "torch.nn", "Module") or _is_a(model, "torch.export", "ExportedProgram"):
+        from tvm_ext.frontends import torch_model
+
+        return torch_model.convert(model, shapes, example_inputs)
+    if example_inputs is not None:
+        raise Error("example_inputs is only for a PyTorch module.", "Give shapes instead.")
+    if zoo.is_builtin(model):
+        model = zoo.build(str(model), shapes)
+    if _is_a(model, "onnx", "ModelProto"):
+        from tvm_ext.frontends import onnx_model
+
+        return onnx_model.convert(model, shapes)
+    if not isinstance(model, str | os.PathLike):
+        raise Error(
+            f"Cannot import a {type(model).__name__} as a model.",
+            "Give a path, a built-in name, an onnx.ModelProto, an nn.Module or an ExportedProgram.",
+        )
+    return _from_file(Path(model), shapes)
+
+
+def _from_file(path: Path, shapes: Shapes) -> Imported:
+    kind = formats.detect(path)
+    if kind == "onnx":
+        from tvm_ext.frontends import onnx_model
+
+        return onnx_model.convert(onnx_model.load(path), shapes)
+    if kind == "tflite":
+        from tvm_ext.frontends import tflite_model
+
+        return tflite_model.convert(tflite_model.load(path), shapes)
+    from tvm_ext.frontends import pt2_file
+
+    program = pt2_file.load(path)
+    return _dispatch(program, shapes, None)
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance` without an import: no instance can exist before its module is loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

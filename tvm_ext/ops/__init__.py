@@ -1,0 +1,1 @@
+"""Operators that Relax lacks, as portable PrimFuncs for the frontends to emit."""

@@ -1,0 +1,94 @@
+"""Reading and making Relax tensors, for the operators and the frontends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+
+class NotStatic(Exception):
+    """A size or a value is known only at run time."""
+
+
+def dims(tensor: relax.Expr) -> tuple[Any, ...]:
+    """The shape: an int for each static size, an expression for each symbolic one."""
+    shape = getattr(tensor.ty, "shape", None)
+    if not isinstance(shape, relax.ShapeExpr):
+        raise NotStatic
+    return tuple(int(size) if isinstance(size, tirx.IntImm) else size for size in shape.values)
+
+
+def static(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """`sizes`, if none is symbolic."""
+    if not all(isinstance(size, int) for size in sizes):
+        raise NotStatic
+    return tuple(sizes)
+
+
+def dtype_of(tensor: relax.Expr) -> str:
+    return str(tensor.ty.dtype)
+
+
+def const(value: Any, dtype: Any = None) -> relax.Expr:
+    """A constant that keeps its NumPy type; `relax.const` alone narrows 64-bit ones."""
+    array = np.array(value, dtype, order="C")
+    return relax.const(array, str(array.dtype))
+
+
+def value_of(tensor: relax.Expr) -> np.ndarray | None:
+    """The array of a constant."""
+    return tensor.value.numpy() if isinstance(tensor, tvm.ir.GenericConst) else None
+
+
+def reshape(tensor: relax.Expr, shape: Sequence[Any]) -> relax.Expr:
+    """A reshape that leaves a constant constant."""
+    value = value_of(tensor)
+    return relax.op.reshape(tensor, list(shape)) if value is None else const(value.reshape(shape))
+
+
+def transpose(tensor: relax.Expr, axes: Sequence[int]) -> relax.Expr:
+    """A transpose that leaves a constant constant."""
+    value = value_of(tensor)
+    if value is None:
+        return relax.op.permute_dims(tensor, list(axes))
+    return const(value.transpose(axes))
+
+
+def cast(tensor: relax.Expr, dtype: str) -> relax.Expr:
+    """A cast that leaves a constant constant."""
+    value = value_of(tensor)
+    return relax.op.astype(tensor, dtype) if value is None else const(value, dtype)
+
+
+def pad_or_crop(
+    builder: relax.BlockBuilder,
+    data: relax.Expr,
+    margins: Sequence[tuple[int, int]],
+    value: float = 0.0,
+) -> relax.Expr:
+    """Grow each axis by its (before, after) margins, or cut it where they are negative."""
+    widths = [max(margin, 0) for pair in margins for margin in pair]
+    if any(widths):
+        data = relax.op.nn.pad(data, widths, pad_value=value)
+    data = builder.normalize(data)
+    axes = [axis for axis, pair in enumerate(margins) if min(pair) < 0]
+    if not axes:
+        return data
+    begin = [max(-margins[axis][0], 0) for axis in axes]
+    end = [dims(data)[axis] + min(margins[axis][1], 0) for axis in axes]
+    return builder.normalize(relax.op.strided_slice(data, axes, begin, end))
+
+
+def prelu(data: relax.Expr, slope: relax.Expr) -> relax.Expr:
+    """PReLU with a slope that broadcasts against `data` as in NumPy."""
+    shape, slopes = dims(data), static(dims(slope))
+    varying = [axis for axis, size in enumerate(slopes, len(shape) - len(slopes)) if size != 1]
+    if len(varying) == 1:
+        return relax.op.nn.prelu(data, reshape(slope, [-1]), varying[0])
+    value = value_of(slope)
+    if not varying and value is not None and dtype_of(data) == "float32":
+        return relax.op.nn.leakyrelu(data, float(value.item()))
+    negative = relax.op.less(data, const(0, dtype_of(data)))
+    return relax.op.where(negative, relax.op.multiply(data, slope), data)

@@ -1,0 +1,49 @@
+"""Built-in models, made in code, that can be named wherever a model file can."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tvm_ext.errors import Error, suggest
+
+if TYPE_CHECKING:
+    import onnx
+
+__all__ = ["NAMES", "build", "is_builtin"]
+
+NAMES = (
+    "resnet18",
+    "resnet50",
+    "mobilenetv2",
+    "espcn",
+    "resnet18:pretrained",
+    "resnet50:pretrained",
+)
+
+
+def is_builtin(name: object) -> bool:
+    """Whether `name` means a built-in model. A file of the same name wins."""
+    return isinstance(name, str | Path) and str(name) in NAMES and not Path(name).is_file()
+
+
+def build(name: str, shapes: Mapping[str, Sequence[int]] | None = None) -> "onnx.ModelProto":
+    """The built-in model `name`, whose one input "x" has the usual shape or the one in `shapes`."""
+    # These import onnx, which `import tvm_ext` must not wait for.
+    from tvm_ext.zoo import networks, weights
+    from tvm_ext.zoo.graph import Graph
+
+    if name not in NAMES:
+        raise Error(f"There is no built-in model {name!r}.", suggest(name, NAMES))
+    family, _, variant = name.partition(":")
+    network, usual = networks.NETWORKS[family]
+    for given in shapes or {}:
+        if given != "x":
+            raise Error(f"{name} has no input named {given!r}.", suggest(given, ["x"]))
+    shape = tuple((shapes or {}).get("x", usual))
+    if len(shape) != 4 or shape[1] != usual[1] or min(shape) < 1:
+        raise Error(
+            f"{name} cannot take an input of shape {list(shape)}.",
+            f"Give [batch, {usual[1]}, height, width], such as {list(usual)}.",
+        )
+    graph = Graph(weights.Pretrained(family) if variant else weights.Seeded())
+    return graph.finish(family, shape, network(graph, graph.input(shape[1])))
