@@ -1,0 +1,77 @@
+// Matrix products through clBLAS or CLBlast, on our OpenCL queue and buffers. The clBLAS calls
+// follow its published header, and have only ever run against the stand-in in the tests.
+
+#include "route.h"
+
+namespace {
+
+// Row-major and untransposed, in each library's numbers.
+enum : int { kClblasRows = 0, kClblasAsIs = 0, kClblastRows = 101, kClblastAsIs = 111 };
+
+#define TVM_EXT_GEMM \
+  int, int, int, size_t, size_t, size_t, float, Handle, size_t, size_t, Handle, size_t, size_t, \
+      float, Handle, size_t, size_t
+
+struct Clblas : Library {
+  Clblas() : Library("TVM_EXT_CLBLAS_LIBRARY", {"libclBLAS.so.2"}) {
+    if (clblasSetup && clblasSetup()) Fail("clblasSetup failed.");
+  }
+  TVM_EXT_OPTIONAL(int, clblasSetup);
+  TVM_EXT_OPTIONAL(int, clblasSgemm, TVM_EXT_GEMM, uint32_t, Handle*, uint32_t, const Handle*,
+                   Handle*);
+};
+
+struct Clblast : Library {
+  Clblast()
+      : Library("TVM_EXT_CLBLAST_LIBRARY", {"libclblast.so.1"},
+                "CLBlast (libclblast.so.1) was not found. Run: apt install libclblast1, or name "
+                "its file in TVM_EXT_CLBLAST_LIBRARY.") {}
+  TVM_EXT_FUNCTION(int, CLBlastSgemm, TVM_EXT_GEMM, Handle*, Handle*);
+};
+
+const Clblas& clblas() {
+  static const Clblas loaded;
+  return loaded;
+}
+
+const Clblast& clblast() {
+  static const Clblast loaded;
+  return loaded;
+}
+
+// A tensor's data points to its cl_mem.
+Handle MemoryOf(void* data) { return *static_cast<Handle*>(data); }
+
+// Tensors: A (groups, m, k), B (batch, k, n) and C (batch, m, n), with C[i] = A[i % groups] B[i].
+// Number: whether clBLAS comes first.
+struct Product {
+  static void Prepare() {}
+  explicit Product(const Call& call) : use_clblas(call.number(0) && clblas().clblasSgemm) {}
+
+  void Run(const Call& call) {
+    int64_t device = call.device().device_id;
+    Handle queue = CallGlobal("tvm_ext.opencl.queue", &device).v_ptr;
+    Handle a = MemoryOf(call.data(0)), b = MemoryOf(call.data(1)), c = MemoryOf(call.out());
+    const int64_t *left = call.tensor(0).shape, *right = call.tensor(1).shape;
+    size_t groups = left[0], m = left[1], k = left[2], batch = right[0], n = right[2];
+    for (size_t i = 0; i < batch; ++i) {
+      size_t in_a = i % groups * m * k, in_b = i * k * n, in_c = i * m * n;
+      int status =
+          use_clblas
+              ? clblas().clblasSgemm(kClblasRows, kClblasAsIs, kClblasAsIs, m, n, k, 1, a, in_a, k,
+                                     b, in_b, n, 0, c, in_c, n, 1, &queue, 0, nullptr, nullptr)
+              : clblast().CLBlastSgemm(kClblastRows, kClblastAsIs, kClblastAsIs, m, n, k, 1, a,
+                                       in_a, k, b, in_b, n, 0, c, in_c, n, &queue, nullptr);
+      if (status) {
+        Fail(std::string(use_clblas ? "clBLAS" : "CLBlast") + " failed with status " +
+             std::to_string(status) + ".");
+      }
+    }
+  }
+
+  bool use_clblas;
+};
+
+}  // namespace
+
+TVM_EXT_ROUTE(tvm_ext_opencl_gemm, Product)

@@ -1,0 +1,148 @@
+// What the library routes share. A route is linked into each model that uses it, and finds its
+// library with dlopen, so building one needs neither the library nor its headers.
+#pragma once
+
+#include <dlfcn.h>
+#include <tvm/ffi/c_api.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace {
+
+using Handle = void*;
+using Key = std::vector<int64_t>;
+
+[[noreturn]] inline void Fail(const std::string& message) { throw std::runtime_error(message); }
+
+// A shared library: the file that `variable` names, or else the first of `sonames`.
+class Library {
+ public:
+  Library(const char* variable, std::initializer_list<const char*> sonames) {
+    const char* named = variable ? std::getenv(variable) : nullptr;
+    if (named && *named) {
+      handle_ = dlopen(named, RTLD_NOW);
+      return;
+    }
+    for (const char* soname : sonames) {
+      if (!handle_) handle_ = dlopen(soname, RTLD_NOW);
+    }
+  }
+  Library(const char* variable, std::initializer_list<const char*> sonames, const char* complaint)
+      : Library(variable, sonames) {
+    if (!handle_) Fail(complaint);
+  }
+
+  bool found() const { return handle_; }
+  // This also searches the library's own dependencies.
+  void* Optional(const char* name) const { return handle_ ? dlsym(handle_, name) : nullptr; }
+  void* Required(const char* name) const {
+    if (void* symbol = Optional(name)) return symbol;
+    Fail(std::string("The library has no function ") + name + ". Install a newer release.");
+  }
+
+ private:
+  Handle handle_ = nullptr;
+};
+
+// A member of a `Library` that points to one of its functions.
+#define TVM_EXT_FUNCTION(Result, name, ...) \
+  Result (*const name)(__VA_ARGS__) = reinterpret_cast<Result (*)(__VA_ARGS__)>(Required(#name))
+#define TVM_EXT_OPTIONAL(Result, name, ...) \
+  Result (*const name)(__VA_ARGS__) = reinterpret_cast<Result (*)(__VA_ARGS__)>(Optional(#name))
+
+// A kernel's arguments: tensors, and then whole numbers.
+class Call {
+ public:
+  Call(const TVMFFIAny* values, int count) : values_(values), count_(count) {
+    while (tensors_ < count && values[tensors_].type_index == kTVMFFIDLTensorPtr) ++tensors_;
+  }
+
+  int tensors() const { return tensors_; }
+  const DLTensor& tensor(int at) const { return *static_cast<DLTensor*>(values_[at].v_ptr); }
+  // The routes are called on whole buffers, so there is no offset to add.
+  void* data(int at) const { return tensor(at).data; }
+  void* out() const { return data(tensors_ - 1); }
+  int64_t number(int at) const { return values_[tensors_ + at].v_int64; }
+  DLDevice device() const { return tensor(0).device; }
+
+  // Equal for calls that differ only in their tensors' contents.
+  Key key() const {
+    Key key{device().device_id, tensors_};
+    for (int at = 0; at < tensors_; ++at) {
+      key.insert(key.end(), tensor(at).shape, tensor(at).shape + tensor(at).ndim);
+    }
+    for (int at = 0; at < count_ - tensors_; ++at) key.push_back(number(at));
+    return key;
+  }
+
+ private:
+  const TVMFFIAny* values_;
+  int count_, tensors_ = 0;
+};
+
+// The numbers of a convolution, in the order of `calls.geometry`. The route's own follow them.
+struct Geometry {
+  static constexpr int kCount = 18;
+  int64_t batch, in_channels, height, width, out_channels, out_height, out_width, kernel[2],
+      strides[2], dilation[2], before[2], after[2], groups;
+
+  explicit Geometry(const Call& call) {
+    int64_t numbers[kCount];
+    for (int at = 0; at < kCount; ++at) numbers[at] = call.number(at);
+    static_assert(sizeof numbers == sizeof *this);
+    std::memcpy(static_cast<void*>(this), numbers, sizeof numbers);
+  }
+};
+
+// Calls one of TVM's global functions, with one whole number or none.
+inline TVMFFIAny CallGlobal(const char* name, const int64_t* number = nullptr) {
+  TVMFFIByteArray text{name, std::strlen(name)};
+  TVMFFIObjectHandle function = nullptr;
+  if (TVMFFIFunctionGetGlobal(&text, &function) || !function) {
+    Fail(std::string("This runtime has no function ") + name + ".");
+  }
+  TVMFFIAny argument{}, result{};
+  argument.type_index = kTVMFFIInt;
+  argument.v_int64 = number ? *number : 0;
+  int failed = TVMFFIFunctionCall(function, &argument, number ? 1 : 0, &result);
+  TVMFFIObjectDecRef(function);
+  if (failed) Fail(std::string(name) + " failed.");
+  return result;
+}
+
+// Calls take turns, since they share handles and workspace.
+inline std::mutex route_mutex;
+
+// Runs the `Plan` for this shape, which the first such call makes.
+template <typename Plan>
+int RunPlan(const TVMFFIAny* values, int count) {
+  try {
+    std::lock_guard lock(route_mutex);
+    Call call(values, count);
+    Plan::Prepare();
+    static std::map<Key, std::unique_ptr<Plan>> plans;
+    std::unique_ptr<Plan>& plan = plans[call.key()];
+    if (!plan) plan = std::make_unique<Plan>(call);
+    plan->Run(call);
+    return 0;
+  } catch (const std::exception& error) {
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
+    return -1;
+  }
+}
+
+}  // namespace
+
+// The function that a kernel calls as `name`. `linking.direct_call` explains the empty call.
+#define TVM_EXT_ROUTE(name, Plan)                                                          \
+  extern "C" int __tvm_ffi_##name(void*, const TVMFFIAny* values, int count, TVMFFIAny*) { \
+    return count ? RunPlan<Plan>(values, count) : 0;                                       \
+  }

@@ -1,0 +1,59 @@
+/* Runs a model that tvm_ext compiled, from C or C++. Link with -ltvm_ext.
+ *
+ * A model serves one call at a time; different models may run in different threads at once.
+ */
+#ifndef TVM_EXT_H_
+#define TVM_EXT_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TVM_EXT_API_VERSION 1
+#define TVM_EXT_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct TvmExtModel TvmExtModel;
+
+/* An input or output: dense and row-major. It belongs to the model and lasts until that closes. */
+typedef struct TvmExtTensorInfo {
+  const char* name;
+  const char* dtype; /* As NumPy spells it: "float32", "uint8", ... */
+  int ndim;
+  const int64_t* shape;
+  size_t bytes;
+} TvmExtTensorInfo;
+
+/* NULL on failure, as when this CPU lacks instructions that the model uses.
+ * A model is native code: open only those that you trust. */
+TVM_EXT_API TvmExtModel* tvm_ext_open(const char* path);
+
+/* "cpu", or the name of the OpenCL device. The variable TVM_EXT_OPENCL_DEVICE chooses that, by its
+ * number or a part of its name. NULL if the model is NULL. */
+TVM_EXT_API const char* tvm_ext_device_name(const TvmExtModel* model);
+
+/* -1 if the model is NULL. */
+TVM_EXT_API int tvm_ext_num_inputs(const TvmExtModel* model);
+TVM_EXT_API int tvm_ext_num_outputs(const TvmExtModel* model);
+
+/* NULL if there is no such tensor. */
+TVM_EXT_API const TvmExtTensorInfo* tvm_ext_input(const TvmExtModel* model, int index);
+TVM_EXT_API const TvmExtTensorInfo* tvm_ext_output(const TvmExtModel* model, int index);
+
+/* Takes one buffer of `bytes` bytes, aligned in any way, for each input and each output.
+ * Returns 0, or -1 on failure. After a thread's first run, tensors need no new memory. */
+TVM_EXT_API int tvm_ext_run(TvmExtModel* model, const void* const* inputs, void* const* outputs);
+
+/* Accepts NULL. */
+TVM_EXT_API void tvm_ext_close(TvmExtModel* model);
+
+/* Why this thread's latest failed call failed. Valid until the next one fails; never NULL. */
+TVM_EXT_API const char* tvm_ext_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TVM_EXT_H_ */
