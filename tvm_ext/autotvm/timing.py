@@ -1,0 +1,157 @@
+"""Checks built kernels and times them in turns, with the caches as a model would leave them.
+
+Within a model a layer's input is fresh, while its weights were last read a whole model ago. On
+this machine the kernel therefore cycles through copies of its weights. A board has no such loop,
+so there large weights are flushed from the caches before each run.
+"""
+
+import contextlib
+import itertools
+import secrets
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.target import Target
+
+from tvm_ext import probe, targets
+from tvm_ext.autotvm import backend
+from tvm_ext.autotvm.program import Built, Check, Outcome
+from tvm_ext.errors import Error, last_line
+from tvm_ext.records.record import ErrorNo
+
+_FLUSH = "cache_flush_cpu_non_first_arg"
+_MOST_COPIES = 256
+_MOST_COPIED_BYTES = 64 << 20
+_MOST_FLUSHED_RUNS = 10
+_SHORTEST_SECONDS = 1e-9
+_SPIN_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Heat:
+    """Kernels that take `rounds` turns each, of `turn_seconds`."""
+
+    entrants: Sequence[tuple[Built, Check]]
+    target: Target
+    footprint: int
+    rounds: int
+    turn_seconds: float
+
+
+def run_here(heat: Heat) -> list[Outcome]:
+    """Run the heat in this process, which must be a worker."""
+    try:
+        backend.start_runtime(heat.target)
+        return _run(heat, None)
+    except (Error, RuntimeError, ValueError, TypeError) as error:
+        return failed(heat, ErrorNo.RUNTIME_DEVICE, _gist(error))
+
+
+def _gist(error: Exception) -> str:
+    return str(error).partition("\n")[0] if isinstance(error, Error) else last_line(error)
+
+
+def run_on(session: Any, heat: Heat) -> list[Outcome]:
+    """Run the heat on the board of `session`."""
+    return _run(heat, session)
+
+
+def failed(heat: Heat, error_no: ErrorNo, reason: str) -> list[Outcome]:
+    """The outcomes of a heat that did not finish."""
+    return [Outcome([], error_no, reason) for _ in heat.entrants]
+
+
+def _run(heat: Heat, session: Any) -> list[Outcome]:
+    device, remote = backend.device(heat.target, session), session and session.remote
+    outcomes, turns = [], []
+    for built, check in heat.entrants:
+        module = _load(built, remote)
+        arrays = [np.load(path, mmap_mode="r") for path in built.arguments]
+        tensors = [tvm.runtime.tensor(array, device) for array in arrays]
+        module[backend.ENTRY](*tensors)
+        if complaint := check.complaint([tensors[at].numpy() for at in built.outputs]):
+            outcomes.append(Outcome([], ErrorNo.WRONG_ANSWER, complaint))
+            continue
+        if remote or not backend.is_cpu(heat.target):
+            cold = backend.is_cpu(heat.target) and _should_flush(built, arrays, remote)
+            turn = _by_evaluator(module, device, tensors, heat, cold)
+        else:
+            turn = _by_cycling(module[backend.ENTRY], built, arrays, tensors, heat)
+        outcomes.append(Outcome([]))
+        turns.append((turn, outcomes[-1].costs))
+    for number in range(heat.rounds * bool(turns)):
+        # Rotating the order spreads a drifting clock over everyone.
+        first = number % len(turns)
+        for turn, costs in turns[first:] + turns[:first]:
+            if len(turns) > 1 and backend.is_cpu(heat.target) and targets.libs(heat.target):
+                # A library has threads of its own, which must not meet ours still spinning.
+                time.sleep(_SPIN_SECONDS) if remote else probe.wait_until_idle()
+            costs.append(float(f"{max(turn(), _SHORTEST_SECONDS):.5g}"))
+    return outcomes
+
+
+def _load(built: Built, remote: Any) -> Any:
+    if not remote:
+        return tvm.runtime.load_module(str(built.library))
+    # A loader hands back the library that it already has under a name, so each gets its own.
+    name = f"kernel-{secrets.token_hex(8)}.so"
+    remote.upload(str(built.library), name)
+    module = remote.load_module(name)
+    remote.remove(name)
+    return module
+
+
+def _by_cycling(
+    kernel: Any, built: Built, arrays: list[np.ndarray], tensors: list[Any], heat: Heat
+) -> Callable[[], float]:
+    size = sum(arrays[at].nbytes for at in built.weights)
+    copies = min(min(heat.footprint, _MOST_COPIED_BYTES) // size, _MOST_COPIES) if size else 1
+    calls = [tensors]
+    for _ in range(copies - 1):
+        fresh = {at: tvm.runtime.tensor(arrays[at]) for at in built.weights}
+        calls.append([fresh.get(at, tensor) for at, tensor in enumerate(tensors)])
+    if targets.libs(heat.target):
+        for call in calls[1:]:
+            kernel(*call)  # a library reorders the weights that it has not seen
+    cycle = itertools.cycle(calls)
+
+    def turn() -> float:
+        kernel(*next(cycle))  # wakes the threads and fetches the input
+        times: list[float] = []
+        deadline = (start := time.perf_counter()) + heat.turn_seconds
+        while not times or start < deadline:
+            kernel(*next(cycle))
+            times.append((end := time.perf_counter()) - start)
+            start = end
+        return statistics.median(times)
+
+    return turn
+
+
+def _should_flush(built: Built, arrays: list[np.ndarray], remote: Any) -> bool:
+    """TVM's flush takes the output too, so it is the truer picture only if that is smaller."""
+    weights, outputs = (
+        sum(arrays[at].nbytes for at in of) for of in (built.weights, built.outputs)
+    )
+    with contextlib.suppress(AttributeError):
+        return bool(weights > outputs and remote.get_function(_FLUSH))
+    return False
+
+
+def _by_evaluator(
+    module: Any, device: Any, tensors: list[Any], heat: Heat, cold: bool
+) -> Callable[[], float]:
+    def times(number: int, repeat: int) -> Sequence[float]:
+        evaluator = module.time_evaluator(
+            backend.ENTRY, device, number=number, repeat=repeat, f_preproc=_FLUSH if cold else ""
+        )
+        return list(evaluator(*tensors).results)
+
+    runs = max(round(heat.turn_seconds / max(times(1, 1)[0], 1e-6)), 1)
+    shape = (1, min(runs, _MOST_FLUSHED_RUNS)) if cold else (runs, 1)
+    return lambda: statistics.median(times(*shape))

@@ -1,0 +1,1 @@
+"""Tuning records: their format, the logs that hold them, and the ones in force for a compile."""
