@@ -1,0 +1,113 @@
+"""Convolution as an implicit matrix product: direct, pointwise, and in groups of whole blocks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tvm_ext import epilogue, layouts
+from tvm_ext.config import Config
+from tvm_ext.gpus import Gpu
+from tvm_ext.schedules.gpu import items, product
+from tvm_ext.schedules.gpu.items import ceil_div
+from tvm_ext.schedules.gpu.product import Product
+from tvm_ext.workloads import Conv2D
+from tvm_ext.workloads.epilogue import TENSOR_STEPS
+
+
+def applies(gpu: Gpu, conv: Conv2D) -> bool:
+    """Whether each block of channels lies within one group."""
+    sizes = (conv.in_channels // conv.groups, conv.out_channels // conv.groups)
+    return conv.groups == 1 or all(size % gpu.lanes == 0 for size in sizes)
+
+
+def is_pointwise(conv: Conv2D) -> bool:
+    """Whether each output pixel reads just the input pixel at its own place."""
+    return conv.kernel == conv.strides == (1, 1) and not any(conv.padding)
+
+
+def product_of(gpu: Gpu, conv: Conv2D, blocked: bool = True) -> Product:
+    """One product for each image and group."""
+    chunk_size = gpu.lanes if blocked else 1
+    return Product(
+        conv.shape[0] * conv.groups,
+        ceil_div(conv.out_channels // conv.groups, gpu.lanes),
+        math.prod(conv.out_shape[2:]),
+        ceil_div(conv.weight_shape[1], chunk_size),
+        chunk_size,
+        conv.kernel,
+    )
+
+
+def blocked_weights(weight: Any, lanes: int, chunk_size: int) -> Any:
+    """(out, in, y, x) as (block, y, x, chunk, channel in the chunk, lane), padded with zeros."""
+    padded = layouts.pad_axis(layouts.pad_axis(weight, 0, lanes), 1, chunk_size)
+    outputs, inputs, *taps = padded.shape
+    split = padded.reshape(outputs // lanes, lanes, inputs // chunk_size, chunk_size, *taps)
+    return split.transpose(0, 4, 5, 2, 3, 1)
+
+
+def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+    """The weights for a blocked input."""
+    return blocked_weights(weight, cfg.hardware.lanes, cfg.hardware.lanes)
+
+
+def pack_first_layer(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+    """The weights for a plain input."""
+    return blocked_weights(weight, cfg.hardware.lanes, 1)
+
+
+def flat_operands(steps: Any, operands: Sequence[te.Tensor], shape: Any) -> list[te.Tensor]:
+    """An epilogue's operands, with those that are shaped like the output under `shape`."""
+    taking = [step for step in steps if step.takes_operand]
+    return [
+        layouts.reshaped(operand, shape) if step.kind in TENSOR_STEPS else operand
+        for step, operand in zip(taking, operands, strict=True)
+    ]
+
+
+def compute(
+    cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
+) -> te.Tensor:
+    """The product's stages, and "out"."""
+    gpu, blocked = items.gpu_of(cfg), len(data.shape) == 5
+    sizes, (height, width) = product_of(gpu, conv, blocked), conv.shape[2:]
+    source = layouts.reshaped(data, (sizes.batch, sizes.chunks, height * width, sizes.chunk_size))
+
+    def read(image: Any, pixel: Any, tap_y: Any, tap_x: Any, chunk: Any, channel: Any) -> Any:
+        if is_pointwise(conv):
+            value = source[image, chunk, pixel, channel]
+        else:
+            row, col = pixel // conv.out_shape[3], pixel % conv.out_shape[3]
+            y = row * conv.strides[0] + tap_y * conv.dilation[0] - conv.padding[0]
+            x = col * conv.strides[1] + tap_x * conv.dilation[1] - conv.padding[1]
+            value = source[image, chunk, y * width + x, channel]
+            if any(conv.padding):
+                inside = tirx.all(items.within(y, height), items.within(x, width))
+                value = tirx.if_then_else(inside, value, items.ZERO)
+        at = chunk * sizes.chunk_size + channel
+        return items.real_lanes(value, at, conv.weight_shape[1], sizes.chunk_size)
+
+    def out_block(image: Any, block: Any) -> Any:
+        return image % conv.groups * sizes.blocks + block
+
+    total = product.sums(cfg, sizes, read, lambda i, b, *rest: weight(out_block(i, b), *rest))
+    shape = (sizes.batch, sizes.blocks, sizes.pixels, gpu.lanes)
+    flat = flat_operands(conv.epilogue, operands, shape)
+
+    def finish(image: Any, block: Any, pixel: Any, lane: Any) -> Any:
+        at, channel = (image, block, pixel, lane), out_block(image, block) * gpu.lanes + lane
+        return epilogue.apply(conv.epilogue, total(*at), flat, at, channel)
+
+    return te.compute(shape, finish, "out")
+
+
+def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
+    """The product's schedule."""
+    product.schedule(cfg, product_of(items.gpu_of(cfg), conv), sch, sch.get_loops("out"))
+
+
+def schedule_first_layer(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
+    """The product's schedule, for a plain input."""
+    product.schedule(cfg, product_of(items.gpu_of(cfg), conv, False), sch, sch.get_loops("out"))

@@ -1,0 +1,52 @@
+"""Dense layers: the convolutions' product, with the rows of a plain matrix as its pixels."""
+
+import math
+from typing import Any
+
+from tvm import s_tir, te
+
+from tvm_ext import epilogue, layouts
+from tvm_ext.config import Config
+from tvm_ext.schedules.gpu import items, product
+from tvm_ext.schedules.gpu.conv2d_direct import blocked_weights, flat_operands
+from tvm_ext.schedules.gpu.product import Product
+from tvm_ext.workloads import Dense
+
+
+def _product(cfg: Config, dense: Dense) -> Product:
+    gpu, depth = items.gpu_of(cfg), dense.shape[-1]
+    chunk_size = items.vector_width(gpu, depth)
+    blocks = items.ceil_div(dense.out_channels, gpu.lanes)
+    return Product(1, blocks, math.prod(dense.shape[:-1]), depth // chunk_size, chunk_size)
+
+
+def pack(cfg: Config, dense: Dense, weight: Any) -> Any:
+    """The weights of the equivalent 1x1 convolution."""
+    filters = weight.reshape(*dense.weight_shape, 1, 1)
+    return blocked_weights(filters, cfg.hardware.lanes, _product(cfg, dense).chunk_size)
+
+
+def compute(
+    cfg: Config, dense: Dense, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
+) -> te.Tensor:
+    """The product's stages, and "out"."""
+    sizes, lanes = _product(cfg, dense), cfg.hardware.lanes
+    matrix = layouts.reshaped(data, (sizes.pixels, sizes.chunks, sizes.chunk_size))
+    total = product.sums(
+        cfg, sizes, lambda _, row, _y, _x, *at: matrix(row, *at), lambda _, *at: weight(*at)
+    )
+    shape = (1, sizes.pixels, dense.out_channels)
+    flat = flat_operands(dense.epilogue, operands, shape)
+
+    def finish(batch: Any, row: Any, channel: Any) -> Any:
+        value = total(batch, channel // lanes, row, channel % lanes)
+        return epilogue.apply(dense.epilogue, value, flat, (batch, row, channel), channel)
+
+    return te.compute(shape, finish, "out")
+
+
+def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
+    """The product's schedule."""
+    batch, row, channel = sch.get_loops("out")
+    block, lane = sch.split(channel, [None, cfg.hardware.lanes])
+    product.schedule(cfg, _product(cfg, dense), sch, [batch, block, row, lane])

@@ -1,0 +1,108 @@
+"""A GPU schedule for any PrimFunc that has no template: a kernel for each stage that is kept."""
+
+import contextlib
+import math
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm_ffi import structural_walk
+
+from tvm_ext.config import Config
+from tvm_ext.gpus import Gpu
+from tvm_ext.schedules.gpu import items
+
+#: What a size that is only known at run time counts as.
+_UNKNOWN_SIZE = 256
+#: A reduction of this length repays the barriers of sharing it within a work-group.
+_LONG_REDUCTION = 256
+
+
+def is_schedulable(func: tirx.PrimFunc) -> bool:
+    """Whether `func` is a series of stages that each store one element, as `te.compute` makes."""
+    if not isinstance(func.body, s_tir.SBlockRealize) or func.attrs.get("tirx.is_scheduled"):
+        return False
+    body = func.body.block.body
+    return all(map(_is_stage, body.seq if isinstance(body, tirx.SeqStmt) else [body]))
+
+
+def _is_stage(nest: Any) -> bool:
+    depth = 0
+    while isinstance(nest, tirx.For) and nest.kind == tirx.ForKind.SERIAL and not nest.annotations:
+        nest, depth = nest.body, depth + 1
+    if not isinstance(nest, s_tir.SBlockRealize):
+        return False
+    block = nest.block
+    others: list[Any] = []
+    structural_walk(block.body, [(kind, others.append) for kind in (tirx.For, tirx.Evaluate)])
+    kinds = {axis.iter_type for axis in block.iter_vars}
+    stored = {
+        var
+        for write in block.writes
+        for span in write.region
+        for var in tirx.analysis.undefined_vars(span.min)
+    }
+    # Two items must never store to one place.
+    apart = all(
+        axis.var in stored or axis.iter_type != tirx.IterVar.DataPar or _size_of(axis.dom) == 1
+        for axis in block.iter_vars
+    )
+    simple = all(isinstance(value, tirx.Var | tirx.IntImm) for value in nest.iter_values)
+    ordinary = kinds <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce}
+    return not others and apart and simple and ordinary and depth in (0, len(block.iter_vars))
+
+
+def _size_of(span: Any) -> int:
+    return int(span.extent) if isinstance(span.extent, tirx.IntImm) else _UNKNOWN_SIZE
+
+
+def _size(sch: s_tir.Schedule, loops: Any) -> int:
+    return math.prod(_size_of(sch.get(loop)) for loop in loops)
+
+
+def schedule(cfg: Config, workload: None, sch: s_tir.Schedule) -> None:
+    """Inline what is cheap to repeat, then give each element that is left to a work-item."""
+    root = sch.get_sblock("root")
+    for block in sch.get_child_blocks(root):
+        if _worth_inlining(sch, block):
+            # TVM refuses what would be wrong, and the stage then gets its own kernel.
+            with contextlib.suppress(s_tir.ScheduleError):
+                sch.compute_inline(block)
+    for block in sch.get_child_blocks(root):
+        _schedule_stage(sch, items.gpu_of(cfg), block)
+
+
+def _worth_inlining(sch: s_tir.Schedule, block: Any) -> bool:
+    stage, consumers = sch.get(block), sch.get_consumers(block)
+    if not consumers or any(axis.iter_type != tirx.IterVar.DataPar for axis in stage.iter_vars):
+        return False
+    reads = sum(_size(sch, sch.get_loops(consumer)) for consumer in consumers)
+    # Arithmetic is cheaper than a launch and a trip through memory.
+    copy = isinstance(getattr(stage.body, "value", None), tvm.ir.TensorLoad)
+    return copy or reads <= 16 * _size(sch, sch.get_loops(block))
+
+
+def _schedule_stage(sch: s_tir.Schedule, gpu: Gpu, block: Any) -> None:
+    loops = list(sch.get_loops(block))
+    kinds = [axis.iter_type for axis in sch.get(block).iter_vars][: len(loops)]
+    spatial = [
+        loop for loop, kind in zip(loops, kinds, strict=True) if kind == tirx.IterVar.DataPar
+    ]
+    summed = [loop for loop, kind in zip(loops, kinds, strict=True) if kind != tirx.IterVar.DataPar]
+    if not spatial:
+        spatial = [sch.add_unit_loop(loops[0] if loops else block)]
+    if summed:
+        sch.reorder(*spatial, *summed)
+    outputs, single = _size(sch, spatial), len(sch.get(block).writes) == 1
+    few = outputs * gpu.warp <= 4 * gpu.saturation
+    if single and few and gpu.local_memory and _size(sch, summed) >= _LONG_REDUCTION:
+        threads = items.powers_of_two(min(gpu.max_threads, _size(sch, summed) // 4))[-1]
+        step, item = sch.split(sch.fuse(*summed), [None, threads])
+        sch.reorder(item, step)
+        sch.bind(sch.fuse(*spatial), "blockIdx.x")
+        sch.bind(item, "threadIdx.x")
+        return
+    sizes = items.powers_of_two(min(gpu.max_threads, max(gpu.warp, outputs // gpu.cores)))
+    group, item = sch.split(sch.fuse(*spatial), [None, sizes[-1]])
+    sch.bind(group, "blockIdx.x")
+    sch.bind(item, "threadIdx.x")

@@ -1,0 +1,21 @@
+"""A relu that nothing could absorb, over its input as a flat array."""
+
+import math
+
+from tvm import s_tir, te
+
+from tvm_ext import epilogue, layouts
+from tvm_ext.config import Config
+from tvm_ext.schedules.gpu import items
+from tvm_ext.workloads import Relu
+
+
+def compute(cfg: Config, relu: Relu, data: te.Tensor) -> te.Tensor:
+    """The stage "out"."""
+    values = layouts.reshaped(data, (math.prod(map(int, data.shape)),))
+    return te.compute(values.shape, lambda at: epilogue.relu(values[at]), "out")
+
+
+def schedule(cfg: Config, relu: Relu, sch: s_tir.Schedule) -> None:
+    """A work-item for each vector."""
+    items.elementwise(cfg, sch, "out")

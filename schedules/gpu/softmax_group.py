@@ -1,0 +1,151 @@
+"""Softmax with a work-group for each row, which reduces through local memory.
+
+A row that fits the group's registers is read once and written once.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tvm_ext import layouts
+from tvm_ext.config import Config
+from tvm_ext.gpus import Gpu
+from tvm_ext.hardware import FLOAT_BYTES
+from tvm_ext.schedules.gpu import items
+from tvm_ext.schedules.gpu.items import ceil_div
+from tvm_ext.workloads import Softmax
+
+#: The values that an item combines in one round. Two rounds then cover 256 items.
+_RADIX = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each of a row's `threads` items takes `steps` vectors of `width`."""
+
+    threads: int
+    steps: int
+    width: int
+    in_registers: bool
+
+
+def sizes(softmax: Softmax) -> tuple[int, int, int]:
+    """The elements before the axis, along it, and after it."""
+    shape, axis = softmax.shape, softmax.axis
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def applies(gpu: Gpu, softmax: Softmax) -> bool:
+    """Whether there is local memory for the rounds of both reductions."""
+    return gpu.local_memory >= 4 * gpu.max_threads * FLOAT_BYTES and sizes(softmax)[1] > 1
+
+
+def choose(cfg: Config, softmax: Softmax) -> Plan:
+    """Define the knob, and return the plan that it describes."""
+    gpu, (outer, length, inner) = items.gpu_of(cfg), sizes(softmax)
+    width = items.vector_width(gpu, length) if inner == 1 else 1
+    vectors = length // width
+    choices = items.powers_of_two(min(gpu.max_threads, _RADIX**2, items.covering(vectors)))
+    # Four loads for each item pay for the reductions, if rows are left to fill the device.
+    wanted = max(ceil_div(vectors, 4), gpu.warp, gpu.saturation // (outer * inner))
+    threads = cfg.define_knob("threads", choices, min(items.covering(wanted), choices[-1]))
+    steps = ceil_div(vectors, threads)
+    return Plan(threads, steps, width, steps <= gpu.accumulators)
+
+
+def _across_group(own: te.Tensor, join: Callable[..., Any], name: str) -> te.Tensor:
+    """For every item, `own` joined over all the items of its group."""
+    threads = int(own.shape[2])
+    first = min(threads, _RADIX)
+    second = threads // first
+    shared = te.compute(own.shape, lambda *at: own[at], f"{name}_shared")
+
+    def some(slab: Any, column: Any, item: Any) -> Any:
+        terms = [shared[slab, column, n * second + item % second] for n in range(first)]
+        return items.tree(terms, join)
+
+    part = te.compute(own.shape, some, f"{name}_part")
+    return te.compute(
+        own.shape, lambda s, c, _: items.tree([part[s, c, n] for n in range(second)], join), name
+    )
+
+
+def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
+    """The maximum and the sum, first for each item and then for the group; and "out"."""
+    plan, (outer, length, inner) = choose(cfg, softmax), sizes(softmax)
+    view = layouts.reshaped(data, (outer, length // plan.width, inner, plan.width))
+
+    def load(slab: Any, column: Any, item: Any, step: Any, lane: Any) -> Any:
+        vector, nothing = step * plan.threads + item, tirx.const(-math.inf, "float32")
+        return tirx.if_then_else(vector < view.shape[1], view[slab, vector, column, lane], nothing)
+
+    team = (outer, inner, plan.threads)
+    values = te.compute((*team, plan.steps, plan.width), load, "values")
+
+    def reduced(source: te.Tensor, reduce: Any, join: Any, name: str) -> te.Tensor:
+        step = te.reduce_axis((0, plan.steps), "step")
+        lanes = te.compute(
+            (*team, plan.width),
+            lambda s, c, item, lane: reduce(source[s, c, item, step, lane], step),
+            f"{name}_lanes",
+        )
+        own = te.compute(
+            team,
+            lambda *at: items.tree([lanes(*at, n) for n in range(plan.width)], join),
+            f"{name}_own",
+        )
+        return _across_group(own, join, name)
+
+    top = reduced(values, items.largest, tirx.Max, "max")
+    exps = te.compute(values.shape, lambda *at: te.exp(values[at] - top[at[:3]]), "exp")
+    total = reduced(exps, te.sum, tirx.Add, "sum")
+    factor = te.compute(
+        team, lambda *at: te.log(total[at]) if softmax.log else 1 / total[at], "factor"
+    )
+
+    def finish(slab: Any, vector: Any, column: Any, lane: Any) -> Any:
+        item = (slab, column, vector % plan.threads)
+        at = (*item, vector // plan.threads, lane)
+        return values[at] - top[item] - factor[item] if softmax.log else exps[at] * factor[item]
+
+    return te.compute(view.shape, finish, "out")
+
+
+def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
+    """Every stage runs on all the items of the row's group."""
+    plan = choose(cfg, softmax)
+    for name in ("max_own", "sum_own", *(() if plan.in_registers else ("exp", "values"))):
+        sch.compute_inline(name)
+    slab, vector, column, lane = sch.get_loops("out")
+    step, item = sch.split(vector, [None, plan.threads])
+    sch.reorder(slab, column, item, step, lane)
+    row = sch.fuse(slab, column)
+
+    def steps(step: Any, lane: Any) -> Any:
+        items.flatten(sch, [lane])
+        return items.unroll_by(sch, step, plan.steps if plan.in_registers else 4)[0]
+
+    stages = ["values", "max_lanes", "max_shared", "max_part", "max"]
+    stages += ["exp", "sum_lanes", "sum_shared", "sum_part", "sum", "factor"]
+    if not plan.in_registers:
+        stages = [name for name in stages if name not in ("values", "exp")]
+    placed = {
+        name: items.place(
+            sch, name, row, "shared" if name.endswith(("shared", "part")) else "local"
+        )
+        for name in reversed(stages)
+    }
+    sch.bind(row, "blockIdx.x")
+    sch.bind(item, "threadIdx.x")
+    steps(step, lane)
+    for name, (_, _, item, *inner) in placed.items():
+        items.bind(sch, item, plan.threads, "x")
+        if name.endswith("lanes"):
+            inner.reverse()
+            sch.reorder(*inner)
+            sch.decompose_reduction(name, steps(*inner))
+        elif inner:
+            steps(*inner)

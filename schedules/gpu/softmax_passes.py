@@ -1,0 +1,79 @@
+"""Softmax whose reductions shrink the axis in several kernels, through global memory.
+
+It spreads a few very long rows over the whole device, and it needs no local memory. A work-item
+takes a vector: of neighbouring columns, or along a contiguous row, whose lanes the last pass joins.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tvm_ext import layouts
+from tvm_ext.config import Config
+from tvm_ext.schedules.gpu import items
+from tvm_ext.schedules.gpu.softmax_columns import normalized
+from tvm_ext.schedules.gpu.softmax_group import sizes
+from tvm_ext.workloads import Softmax
+
+
+def _reduced(
+    read: Callable[..., Any], shape: tuple[int, ...], radix: int, name: str, joins_columns: bool
+) -> Callable[..., Any]:
+    """The "max" or the "sum" of `read` along the middle axis, as a function of the other two."""
+    outer, length, inner = shape
+    reduce, join, neutral = (
+        (items.largest, tirx.Max, -math.inf) if name == "max" else (te.sum, tirx.Add, 0)
+    )
+    parts = items.ceil_div(length, radix)
+    step = te.reduce_axis((0, items.ceil_div(length, parts)), "step")
+
+    def element(slab: Any, part: Any, column: Any) -> Any:
+        # Parts interleave, so that neighbouring items read neighbouring values.
+        at, nothing = step * parts + part, tirx.const(neutral, "float32")
+        return reduce(tirx.if_then_else(at < length, read(slab, at, column), nothing), step)
+
+    def joined(slab: Any, part: Any, _: Any) -> Any:
+        return items.tree([own[slab, part, column] for column in range(inner)], join)
+
+    own = te.compute((outer, parts, inner), element, f"{name}_of_{length}_own")
+    if parts == 1 and joins_columns:
+        whole = te.compute((outer, 1, 1), joined, f"{name}_of_{length}")
+        return lambda slab, _: whole[slab, 0, 0]
+    stored = te.compute(own.shape, lambda *at: own[at], f"{name}_of_{length}")
+    if parts == 1:
+        return lambda slab, column: stored[slab, 0, column]
+    return _reduced(stored, (outer, parts, inner), radix, name, joins_columns)
+
+
+def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
+    """Two stages for each pass of the maximum and of the sum, then "out"."""
+    outer, length, inner = sizes(softmax)
+    radix = cfg.define_knob("radix", [16, 32, 64, 128, 256], 128)
+    width = items.vector_width(items.gpu_of(cfg), length) if inner == 1 else 1
+    shape = (outer, length // width, inner * width)
+    view = layouts.reshaped(data, shape)
+    top = _reduced(view, shape, radix, "max", width > 1)
+    total = _reduced(
+        lambda s, i, c: te.exp(view[s, i, c] - top(s, c)), shape, radix, "sum", width > 1
+    )
+    return normalized(softmax, view, top, total)
+
+
+def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
+    """A work-item for each vector that a pass stores."""
+    *stages, out = sch.get_child_blocks(sch.get_sblock("root"))
+    names = [sch.get(stage).name_hint for stage in stages]
+    items.elementwise(cfg, sch, out)
+    for own, stored in zip(names[::2], names[1::2], strict=True):
+        *outer, column = sch.get_loops(stored)
+        width = items.vector_width(items.gpu_of(cfg), items.extent(sch, column))
+        vector, lane = sch.split(column, [None, width])
+        items.flatten(sch, [lane])
+        *_, lane, step = items.place(sch, own, vector)
+        sch.reorder(step, lane)
+        items.flatten(sch, [lane])
+        items.spread(cfg, sch, [*outer, vector])
+        sch.decompose_reduction(own, step)
+        items.unroll_by(sch, step, 8)
