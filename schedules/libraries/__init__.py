@@ -1,0 +1,1 @@
+"""Implementations that call a vendor's library, one library a file."""

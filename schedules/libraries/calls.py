@@ -1,0 +1,102 @@
+"""What the library routes share: the call itself, and the stages of ours around it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tvm_ext import epilogue, layouts
+from tvm_ext._tvm.linking import direct_call
+from tvm_ext.config import Config
+from tvm_ext.hardware import Cpu
+from tvm_ext.schedules.cpu import loops
+from tvm_ext.schedules.gpu import items
+from tvm_ext.workloads import Conv2D, Relu, Softmax
+from tvm_ext.workloads.epilogue import Epilogue
+
+#: The libraries count in C's `int`.
+MOST_ELEMENTS = 2**31 - 1
+
+
+def call(function: str, inputs: Sequence[te.Tensor], shape: Sequence[Any], *numbers: int) -> Any:
+    """The tensor of `shape` that a function in native/src/routes makes of `inputs`."""
+
+    def whole(name: str, sizes: Sequence[Any]) -> Any:
+        # By default `te.extern` gives a buffer an offset, which nothing binds for a stage.
+        return tirx.decl_buffer(sizes, "float32", name, layout=None)
+
+    return te.extern(
+        tuple(shape),
+        list(inputs),
+        lambda ins, outs: direct_call(f"tvm_ext_{function}", *ins, *outs, *map(int, numbers)),
+        name=function,
+        dtype="float32",
+        in_buffers=[whole(each.op.name, each.shape) for each in inputs],
+        out_buffers=[whole(function, shape)],
+    )
+
+
+def geometry(conv: Conv2D) -> list[int]:
+    """The numbers that `Geometry` in route.h reads."""
+    window = (*conv.kernel, *conv.strides, *conv.dilation, *conv.padding)
+    return [*conv.shape, *conv.out_shape[1:], *window, conv.groups]
+
+
+def evenly_padded(conv: Conv2D, data: te.Tensor, layout: str) -> tuple[Conv2D, te.Tensor]:
+    """An equal convolution that pads opposite sides alike, and its input."""
+    even = replace(conv, padding=conv.padding[:2] * 2)
+    if even.out_shape == conv.out_shape:
+        return even, data
+    top, left, bottom, right = conv.padding
+    batch, channels, height, width = conv.shape
+    shape = (batch, channels, top + height + bottom, left + width + right)
+    rows = 1 if layout == layouts.CHANNELS_LAST else 2
+
+    def element(*at: Any) -> Any:
+        y, x = at[rows] - top, at[rows + 1] - left
+        inside = tirx.all(items.within(y, height), items.within(x, width))
+        return tirx.if_then_else(inside, data(*at[:rows], y, x, *at[rows + 2 :]), items.ZERO)
+
+    padded = te.compute(layouts.physical_shape(shape, layout, 1), element, "padded")
+    return replace(conv, shape=shape, padding=(0, 0, 0, 0)), padded
+
+
+def finished(result: te.Tensor, steps: Epilogue, operands: Sequence[te.Tensor], axis: int) -> Any:
+    """`result` after the steps that the library left. `axis` has its channels, or their blocks."""
+    if not steps:
+        return result
+
+    def element(*at: Any) -> Any:
+        channel = at[1] * result.shape[4] + at[4] if len(at) == 5 else at[axis]
+        return epilogue.apply(steps, result(*at), operands, at, channel)
+
+    return te.compute(result.shape, element, "out")
+
+
+def relu(library: str, cfg: Config, workload: Relu, data: te.Tensor) -> te.Tensor:
+    """Any library's relu, of the input as one row."""
+    flat = layouts.reshaped(data, (math.prod(map(int, data.shape)),))
+    return call(f"{library}_relu", [flat], flat.shape)
+
+
+def softmax(library: str, cfg: Config, workload: Softmax, data: te.Tensor) -> te.Tensor:
+    """Any library's softmax, of the input as (outer, axis, inner)."""
+    shape, axis = workload.shape, workload.axis
+    view = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+    return call(f"{library}_softmax", [layouts.reshaped(data, view)], view, workload.log)
+
+
+def schedule(cfg: Config, workload: Any, sch: s_tir.Schedule) -> None:
+    """Our own stages are elementwise."""
+    # A lone call is itself the root.
+    for block in sch.get_child_blocks(sch.get_sblock(sch.mod["main"].body.block.name_hint)):
+        if not (nest := sch.get_loops(block)):
+            continue
+        if not isinstance(cfg.hardware, Cpu):
+            items.elementwise(cfg, sch, block)
+            continue
+        work = math.prod(loops.extent(sch, loop) for loop in nest) / cfg.hardware.lanes
+        loops.vectorize(sch, cfg.hardware, nest[-1])
+        loops.spread(sch, nest[:3][: len(nest) - 1], work)

@@ -1,0 +1,122 @@
+"""The routes to vendor libraries, each switched on by its name in the target's `libs`."""
+
+import functools
+import math
+from typing import Any
+
+from tvm.target import Target
+
+from tvm_ext import targets
+from tvm_ext.layouts import ANY, CHANNELS_LAST, PLAIN
+from tvm_ext.registry import OpStrategy, register_strategy
+from tvm_ext.schedules.libraries import calls, cudnn, dnnl, miopen, opencl_blas
+from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Softmax
+from tvm_ext.workloads.epilogue import ALL_STEPS
+
+#: Whoever asks for a library gets it in place of our schedules, but not of their own.
+_PLEVEL = 18
+_NO_TRANSPOSED = "this route has no transposed convolution"
+
+
+def _route(workload: Any, library: str, compute: Any, reason: str = "", **options: Any) -> Any:
+    """A strategy with the library's implementation, or else with the `reason` against it."""
+    strategy = OpStrategy()
+    _add(strategy, workload, library, compute, reason, **options)
+    return strategy
+
+
+def _add(
+    strategy: OpStrategy, workload: Any, suffix: str, compute: Any, reason: str, **options: Any
+) -> None:
+    name = f"{workload.op}.{suffix}"
+    if max(map(math.prod, (workload.shape, workload.out_shape))) > calls.MOST_ELEMENTS:
+        reason = "the tensor is too large for it"
+    if reason:
+        strategy.decline(name, reason)
+        return
+    fuses = ALL_STEPS if isinstance(workload, Conv2D | Dense) else ()
+    options = {"plevel": _PLEVEL, "fuses": fuses} | options
+    strategy.add_implementation(compute, calls.schedule, name, **options)
+
+
+def _transforms_apply(conv: Conv2D, target: Target) -> bool:
+    return targets.allows_winograd(target) and conv.kernel != (1, 1) and conv.groups == 1
+
+
+def _register_softmax_and_relu(library: str) -> None:
+    @register_strategy("softmax", f"lib:{library}")
+    def softmax(workload: Softmax, target: Target) -> OpStrategy:
+        return _route(workload, library, functools.partial(calls.softmax, library))
+
+    @register_strategy("relu", f"lib:{library}")
+    def relu(workload: Relu, target: Target) -> OpStrategy:
+        return _route(workload, library, functools.partial(calls.relu, library), layout=ANY)
+
+
+def _register_products(library: str) -> None:
+    @register_strategy("conv2d", f"lib:{library}")
+    def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
+        compute = functools.partial(opencl_blas.conv2d, library == "clblas")
+        return _route(conv, library, compute, opencl_blas.declines_conv2d(conv))
+
+    @register_strategy("dense", f"lib:{library}")
+    def dense(workload: Dense, target: Target) -> OpStrategy:
+        compute = functools.partial(opencl_blas.dense, library == "clblas")
+        return _route(workload, library, compute, pack=opencl_blas.pack_dense)
+
+
+for _library in ("cudnn", "dnnl", "miopen"):
+    _register_softmax_and_relu(_library)
+for _library in ("clblas", "clblast"):
+    _register_products(_library)
+
+
+@register_strategy("conv2d", "lib:dnnl")
+def dnnl_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
+    """oneDNN reads and writes our blocked layout."""
+    cpu = targets.hardware(target)
+    return _route(
+        *(conv, "dnnl", dnnl.conv2d, dnnl.declines_conv2d(conv)),
+        layout=dnnl.layout(cpu, conv.in_channels),
+        out_layout=dnnl.layout(cpu, conv.out_channels),
+        pack=dnnl.pack,
+    )
+
+
+@register_strategy("resize", "lib:dnnl")
+def dnnl_resize(resize: Resize, target: Target) -> OpStrategy:
+    """Lanes do not mix in a resize, so it takes either layout."""
+    return _route(resize, "dnnl", dnnl.resize, dnnl.declines_resize(resize), layout=ANY)
+
+
+@register_strategy("conv2d", "lib:cudnn")
+def cudnn_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
+    """FFTs and Winograd are less exact, so the search among them is an implementation apart."""
+    if conv.transposed:
+        return _route(conv, "cudnn", None, _NO_TRANSPOSED)
+    strategy, tf32 = OpStrategy(), targets.allows_tf32(target)
+    forms = [("cudnn", PLAIN, False, _PLEVEL), ("cudnn_nhwc", CHANNELS_LAST, False, 5)]
+    if _transforms_apply(conv, target):
+        forms.append(("cudnn_winograd", PLAIN, True, _PLEVEL + 1))
+    for suffix, layout, transforms, plevel in forms:
+        form = cudnn.Convolution(layout, transforms, tf32)
+        options: Any = {"plevel": plevel, "layout": layout, "pack": form.pack}
+        _add(strategy, conv, suffix + "_tf32" * tf32, form.compute, "", **options)
+    return strategy
+
+
+@register_strategy("resize", "lib:cudnn")
+def cudnn_resize(resize: Resize, target: Target) -> OpStrategy:
+    """The spatial sampler is a bilinear resize, given a grid."""
+    return _route(resize, "cudnn", cudnn.resize, cudnn.declines_resize(resize), tables=cudnn.grid)
+
+
+@register_strategy("conv2d", "lib:miopen")
+def miopen_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
+    """As for cuDNN, the search among FFTs and Winograd is an implementation apart."""
+    compute = functools.partial(miopen.conv2d, False)
+    strategy = _route(conv, "miopen", compute, _NO_TRANSPOSED * conv.transposed)
+    if _transforms_apply(conv, target) and not conv.transposed:
+        compute = functools.partial(miopen.conv2d, True)
+        _add(strategy, conv, "miopen_winograd", compute, "", plevel=_PLEVEL + 1)
+    return strategy
