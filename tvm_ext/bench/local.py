@@ -1,0 +1,163 @@
+"""A benchmark on this machine."""
+
+import contextlib
+import multiprocessing
+import tempfile
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+
+from tvm_ext import api, arrays, gpu_targets, probe, progress, targets, zoo
+from tvm_ext.bench import worker
+from tvm_ext.bench.contest import NO_LIBS, OURS, Contest, Entry, Outcome, relative_error
+from tvm_ext.bench.contestants import CONTESTANTS, Job
+from tvm_ext.errors import Error, notice, suggest
+from tvm_ext.records import record, store
+from tvm_ext.relax_utils import bindings, op_name
+from tvm_ext.signature import Signature
+
+
+def run(
+    contest: Contest, against: Sequence[str] | None, inputs: Path | None, rounds: int
+) -> Outcome:
+    """Set the contestants up one by one, check their outputs, and let them take turns."""
+    threads = contest.threads or probe.thread_count()
+    target = api.supported_target(targets.target(contest.target or "host", **contest.options))
+    hardware = targets.hardware(target)
+    if targets.is_gpu(target):  # A preset does not say what is being timed.
+        hardware = gpu_targets.local(target.kind.name, targets.placement(target).device)
+    # The contestants' processes are silent, so a log for other hardware is pointed out here.
+    store.in_force(record.machine(targets.target(target, threads=threads)))
+    names = [OURS, *_rivals(against, model_format(contest.source))]
+    names += [NO_LIBS] if against is None and targets.libs(target) else []
+    mod = api.prepare(contest.source, contest.shapes)
+    signature, quantized = Signature.of(mod["main"]), is_quantized(mod)
+    given = arrays.read_inputs(inputs, signature) if inputs else arrays.random_inputs(signature)
+    del mod
+    entries = [Entry(name, CONTESTANTS[name].version()) for name in names]
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_ext-")))
+        file = _file_for_peers(contest, signature, folder)
+        pipes, outputs = {}, {}
+        for entry in entries:
+            progress.report(f"Setting up {entry.name}")
+            (scratch := folder / entry.name).mkdir()
+            job = Job(contest, file, signature, threads, scratch)
+            pipes[entry.name] = stack.enter_context(_started(entry.name, job, given))
+            if reply := _reply(entry, pipes[entry.name]):
+                outputs[entry.name], entry.setup_seconds = reply
+            elif entry.name == OURS:
+                raise Error(entry.failure)
+        for number in range(rounds):
+            progress.report("Timing", number, rounds)
+            # Rotating the order spreads a drifting clock over everyone.
+            for entry in entries[number % len(entries) :] + entries[: number % len(entries)]:
+                if not entry.failure:
+                    pipes[entry.name].send(None)
+                    entry.rounds += filter(None, [_reply(entry, pipes[entry.name])])
+    reference = next(name for name in CONTESTANTS if name in outputs)
+    for entry in entries:
+        if entry.name in outputs and entry.name != reference:
+            entry.error = relative_error(outputs[entry.name], outputs[reference])
+    return Outcome(contest.source, str(hardware), threads, reference, entries, quantized=quantized)
+
+
+def is_quantized(mod: tvm.IRModule) -> bool:
+    """Whether the model computes in 8-bit integers."""
+    types = (binding.var.ty for binding in bindings(mod["main"]) if op_name(binding.value))
+    return any(str(getattr(ty, "dtype", "")) in ("int8", "uint8") for ty in types)
+
+
+def model_format(source: str) -> str:
+    """ "onnx" for a built-in model, and otherwise the file's extension."""
+    return "onnx" if _is_builtin(source) else Path(source).suffix.lower().lstrip(".")
+
+
+def _is_builtin(source: str) -> bool:
+    return zoo.is_builtin(source) and not Path(source).is_file()
+
+
+def _rivals(against: Sequence[str] | None, file_format: str) -> list[str]:
+    if against is None:
+        own = [
+            name for name in ("onnxruntime", "litert") if CONTESTANTS[name].format == file_format
+        ]
+        for name in own:
+            if not CONTESTANTS[name].version():
+                notice(f"{name} is left out. To add it: pip install {CONTESTANTS[name].package}")
+        return ["tvm", *(name for name in own if CONTESTANTS[name].version())]
+    rivals = [name for name in dict.fromkeys(against) if name != OURS]
+    if not rivals:
+        raise Error("--against names no rival.", suggest("", CONTESTANTS))
+    for name in rivals:
+        if name not in CONTESTANTS:
+            raise Error(f"There is no contestant {name!r}.", suggest(name, CONTESTANTS))
+        rival = CONTESTANTS[name]
+        if rival.format not in ("", file_format):
+            raise Error(
+                f"{name} is given only .{rival.format} models.", "Leave it out of --against."
+            )
+        if not rival.version():
+            raise Error(f"{name} is not installed.", f"Run: pip install {rival.package}")
+    return rivals
+
+
+def _file_for_peers(contest: Contest, signature: Signature, folder: Path) -> Path:
+    """An ONNX model gets the fixed shapes and constant weights that we compile it with."""
+    if model_format(contest.source) != "onnx":
+        return Path(contest.source).resolve()
+    source = contest.source
+    model = zoo.build(source, contest.shapes) if _is_builtin(source) else onnx.load(source)
+    graph, shapes = model.graph, {port.name: port.shape or () for port in signature.inputs}
+    model.ir_version = max(model.ir_version, 4)  # earlier ones list weights among the inputs
+    for declared in list(graph.input):
+        if declared.name not in shapes:
+            graph.input.remove(declared)
+    del graph.value_info[:]
+    shapes |= {port.name: port.shape or () for port in signature.outputs}
+    for declared, port in zip(graph.output, signature.outputs, strict=False):
+        if not declared.type.tensor_type.elem_type:  # with a shape, ONNX Runtime demands a type
+            kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+            declared.type.tensor_type.elem_type = kind
+    for declared in (*graph.input, *graph.output):
+        declared.type.tensor_type.shape.ClearField("dim")
+        for size in shapes[declared.name]:
+            declared.type.tensor_type.shape.dim.add(**{_dim_field(size): size})
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def _dim_field(size: int | str) -> str:
+    return "dim_value" if isinstance(size, int) else "dim_param"
+
+
+@contextlib.contextmanager
+def _started(name: str, job: Job, inputs: list[np.ndarray]) -> Iterator[Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=worker.serve, args=(theirs, name, job, inputs), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        process.kill()
+        process.join()
+        ours.close()
+
+
+def _reply(entry: Entry, pipe: Connection) -> Any:
+    """What the contestant's process answers, or None once it has failed."""
+    try:
+        reply = pipe.recv()
+    except (EOFError, ConnectionError):
+        reply = "its process died"
+    if isinstance(reply, str):
+        entry.failure = reply
+        return None
+    return reply

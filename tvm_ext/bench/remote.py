@@ -1,0 +1,71 @@
+"""A benchmark on a board, where only TVM's builds can run."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from tvm_ext import api, arrays, progress, targets
+from tvm_ext._tvm.patching import disabled
+from tvm_ext.bench.contest import NO_LIBS, OURS, Contest, Entry, Outcome, relative_error
+from tvm_ext.bench.contestants import BUILDS, CONTESTANTS, build
+from tvm_ext.bench.local import is_quantized
+from tvm_ext.boards.choice import target_for
+from tvm_ext.errors import Error
+from tvm_ext.signature import Signature
+
+_TURN_SECONDS = 0.4
+
+
+def run(
+    contest: Contest,
+    against: Sequence[str] | None,
+    inputs: Path | None,
+    rounds: int,
+    connect: Callable[[], AbstractContextManager[Any]],
+) -> Outcome:
+    """Time tvm_ext on the board, beside stock TVM unless `against` is empty.
+
+    Without stock TVM, the outputs are checked against its build for this machine.
+    """
+    if set(against or ()) - set(BUILDS):
+        raise Error("Only tvm_ext and stock TVM can run on a board.", "Use --against tvm.")
+    with connect() as session:
+        cpu, emulated = session.cpu, session.emulated
+        target = target_for(session, contest.target, winograd=contest.winograd, **contest.options)
+        device = targets.placement(target).device
+        hardware = str(session.gpu(device) if targets.is_gpu(target) else cpu)
+    mod = api.prepare(contest.source, contest.shapes)
+    signature = Signature.of(mod["main"])
+    given = arrays.read_inputs(inputs, signature) if inputs else arrays.random_inputs(signature)
+    if against is None:
+        against = ["tvm", NO_LIBS] if targets.libs(target) else ["tvm"]
+    names = list(dict.fromkeys([OURS, *against]))
+    entries = [Entry(name, CONTESTANTS[name].version()) for name in names]
+    with tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
+        for entry in entries:
+            start = time.perf_counter()
+            build(entry.name, mod, target).save(Path(folder) / f"{entry.name}.so")
+            entry.setup_seconds = time.perf_counter() - start
+        with connect() as session:
+            progress.report("Uploading")
+            models = {
+                name: session.load(Path(folder, f"{name}.so"), device=device) for name in names
+            }
+            outputs = {name: model.run(*given) for name, model in models.items()}
+            for number in range(rounds):
+                progress.report("Timing", number, rounds)
+                for entry in entries:
+                    runs = round(_TURN_SECONDS / entry.median) if entry.rounds else 1
+                    times = models[entry.name].time(given, min(max(runs, 1), 100))
+                    entry.rounds.append(statistics.median(times))
+    if "tvm" not in outputs:
+        with disabled():
+            outputs["tvm"] = api.compile(mod).run(*given)
+    for entry in entries:
+        if entry.name != "tvm":
+            entry.error = relative_error(outputs[entry.name], outputs["tvm"])
+    return Outcome(contest.source, hardware, cpu.cores, "tvm", entries, emulated, is_quantized(mod))

@@ -1,0 +1,65 @@
+"""The `tvm-ext` command."""
+
+import sys
+import warnings
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from tvm_ext.cli import bench, board, doctor, export, models, tune
+from tvm_ext.errors import Error, Notice
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("compile")(models.compile_command)
+app.command("run")(models.run)
+app.command("explain")(models.explain)
+app.command("tune")(tune.tune)
+app.command("records")(tune.records)
+app.command("bench")(bench.bench)
+app.command("export")(export.export)
+app.command("doctor")(doctor.doctor)
+app.add_typer(board.app, name="board")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tvm_ext {metadata.version('tvm_ext')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile, tune, run and compare CNNs with Apache TVM and hand-written schedules."""
+
+
+def _show_notices_plainly() -> None:
+    usual = warnings.showwarning
+
+    def show(message: Any, category: Any, *where: Any, **more: Any) -> None:
+        if issubclass(category, Notice):
+            print(f"note: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *where, **more)
+
+    warnings.showwarning = show
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run the command. An error that the user can mend is printed without a traceback."""
+    with warnings.catch_warnings():
+        _show_notices_plainly()
+        try:
+            app(argv, prog_name="tvm-ext")
+        except Error as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(1)

@@ -1,0 +1,177 @@
+"""`tvm-ext bench`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tvm_ext import api, files, targets
+from tvm_ext.cli import options
+from tvm_ext.errors import Error
+from tvm_ext.plugins import import_plugins
+
+_SECONDS_FOR_A_KERNEL = 120
+_TURN_MILLISECONDS = 30
+
+
+def _output(flag: str, text: str) -> Any:
+    return typer.Option(flag, metavar="FILE", help=text)
+
+
+def bench(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL_OR_OP", help="A model, or conv2d, dense, softmax, relu or resize."
+        ),
+    ],
+    fields: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FIELD=VALUE]...", help="An op's, such as shape=1x64x56x56."),
+    ] = None,
+    per_layer: Annotated[
+        bool, typer.Option("--per-layer", help="Compare the implementations of each layer.")
+    ] = False,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            help="For a model, any of tvm (stock), tvm.compile, no-libs, no-records, onnxruntime, "
+            "litert, openvino, mnn, ncnn; by default tvm and the model's own runtime. For an op "
+            "or layers, tvm and names of implementations; by default all."
+        ),
+    ] = None,
+    target: options.Target = None,
+    libs: options.Libs = None,
+    tf32: options.Tf32 = False,
+    input_shapes: options.InputShapes = None,
+    inputs: options.Inputs = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="Default: all physical cores.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How often each contestant has a turn.")] = 9,
+    json_file: Annotated[Path | None, _output("--json", "Also write the results as JSON.")] = None,
+    csv_file: Annotated[Path | None, _output("--csv", "Also write them as CSV.")] = None,
+    html_file: Annotated[Path | None, _output("--html", "Also write a page with charts.")] = None,
+    log: Annotated[
+        Path | None, _output("--tuning-log", "Add the winners of an op or layers to this log.")
+    ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also time each layer inside the running model.")
+    ] = False,
+    device: options.Device = None,
+    on_host: options.OnHost = None,
+    strict: options.Strict = False,
+    rpc_tracker: options.Tracker = None,
+    rpc_key: options.Key = None,
+    tuning_records: options.Records = None,
+    winograd: options.Winograd = True,
+    plugin: options.Plugins = None,
+) -> None:
+    """Compare ways to run an operator, each layer or a whole model, with outputs checked."""
+    from tvm_ext.bench import operators, page, sheet
+    from tvm_ext.bench.contest import Contest
+
+    op, *words = source.split() or [""]
+    is_op = op.lower() in operators.FIELDS and not Path(source).is_file()
+    on_board = options.names_a_board(rpc_tracker, rpc_key)
+    for wrong, cause, remedy in (
+        (fields and not is_op, f"{source} is no op, so it has no fields.", "Leave them out."),
+        (is_op and input_shapes, "An op takes no --input-shapes.", "Write: shape=1x64x56x56"),
+        (log and not (is_op or per_layer), "A whole model has no winners.", "Add --per-layer."),
+        (inputs and (is_op or per_layer), "Layers take random inputs.", "Leave out --inputs."),
+        (profile and (is_op or per_layer), "--profile is for a whole model.", "Leave it out."),
+        (profile and on_board, "--profile works only on this machine.", "Leave out the board."),
+        (threads and on_board, "A board uses all its cores.", "Leave out --threads."),
+    ):
+        if wrong:
+            raise Error(cause, remedy)
+    _check_outputs([json_file, csv_file, html_file], [source, inputs, log, *(tuning_records or ())])
+    names = None if against is None else against.lower().replace(",", " ").split()
+    import_plugins(plugin)
+    contest = Contest(
+        source,
+        options.shapes(input_shapes),
+        target and str(options.target(target)),
+        threads,
+        winograd,
+        tuple(plugin or ()),
+        tuple(map(str, tuning_records or ())),
+        options.placement(device, None, on_host, strict) | options.libraries(libs, tf32),
+    )
+    board = (rpc_tracker, rpc_key)
+    with options.applying(tuning_records), options.showing_progress():
+        if is_op or per_layer:
+            workload = operators.parse(op.lower(), [*words, *(fields or ())]) if is_op else None
+            results, text, data, problem = _layers(contest, workload, names, rounds, board, log)
+        else:
+            results, text, data, problem = _model(contest, names, inputs, rounds, board)
+    print(text)
+    for path, contents in (
+        (json_file, json.dumps(data, indent=2) + "\n"),
+        (csv_file, sheet.as_csv(results)),
+        (html_file, page.render(results)),
+    ):
+        if path:
+            with files.atomic_path(path) as staged:
+                staged.write_text(contents, "utf-8", errors="replace", newline="")
+    if profile:
+        from tvm_ext.bench import profile as profiling
+
+        with options.applying(tuning_records), options.showing_progress():
+            text = profiling.report(contest, inputs)
+        print(f"\n{text}")
+    if problem:
+        raise Error(problem)
+
+
+def _check_outputs(outputs: list[Path | None], others: list[Any]) -> None:
+    taken = {os.path.realpath(each) for each in others if each}
+    for path in filter(None, outputs):
+        files.check_writable(path)
+        if os.path.realpath(path) in taken:
+            raise Error(f"{path} is named twice, so one would be lost.", "Choose another name.")
+        taken.add(os.path.realpath(path))
+
+
+def _model(contest: Any, names: Any, inputs: Path | None, rounds: int, board: Any) -> Any:
+    from tvm_ext.bench import local, remote, report
+    from tvm_ext.bench.contest import TF32_TOLERANCE
+
+    if any(board):
+        outcome = remote.run(contest, names, inputs, rounds, lambda: options.board(*board))
+    else:
+        outcome = local.run(contest, names, inputs, rounds)
+    if contest.options.get("tf32"):
+        outcome.tolerance = TF32_TOLERANCE
+    forms = (report.as_sheet, report.table, report.as_json, report.problem)
+    return [form(outcome) for form in forms]
+
+
+def _layers(
+    contest: Any, workload: Any, names: Any, rounds: int, board: Any, log: Path | None
+) -> Any:
+    from tvm_ext import autotvm
+    from tvm_ext.autotvm.trials import Trials
+    from tvm_ext.bench import ab, sheet
+    from tvm_ext.records import record
+
+    writer = autotvm.callback.log_to_file(log) if log else None
+    if writer:
+        writer.history()
+    tracker, key = board
+    settings = {"threads": contest.threads, "winograd": contest.winograd, **contest.options}
+    runner, target = options.runner(tracker, key, _SECONDS_FOR_A_KERNEL, contest.target, **settings)
+    runner.min_repeat_ms = _TURN_MILLISECONDS
+    trials = Trials(autotvm.measure_option(runner=runner), target)
+    if workload:
+        subjects = [ab.Subject(workload.op, workload)]
+    elif not (subjects := ab.layers_of(api.prepare(contest.source, contest.shapes), target)):
+        raise Error(f"{contest.source} has no layer with a strategy.", "See tvm-ext explain.")
+    matches, records = ab.run(subjects, trials, rounds, names)
+    if writer:
+        writer.append(records)
+    emulated = record.EMULATED in map(str, target.keys)
+    results = sheet.Sheet(contest.source, str(targets.hardware(target)), matches, emulated)
+    lost = [match.title for match in matches if all(row.failure for row in match.rows)]
+    problem = f"Every contestant failed on {', '.join(lost)}." if lost else ""
+    return results, sheet.table(results), sheet.as_json(results), problem

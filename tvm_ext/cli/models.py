@@ -1,0 +1,190 @@
+"""`tvm-ext compile`, `run` and `explain`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from tvm_ext import api, arrays, files, progress, saved, targets
+from tvm_ext import explain as explaining
+from tvm_ext.cli import options
+from tvm_ext.errors import Error, suggest
+from tvm_ext.plugins import import_plugins
+from tvm_ext.signature import Signature
+
+_CODE_FORMS = {"tir": "tir", "ll": "ll", "asm": "s", "cl": "cl"}
+
+
+def _plan(source: str, chosen: Any, input_shapes: str | None) -> api.Plan:
+    return api.plan(api.prepare(source, options.shapes(input_shapes)), chosen)
+
+
+def _code(module: Any, form: str) -> str:
+    """The source of the kernels among the imports of `module`, however deep."""
+    kind = "opencl" if form == "cl" else "llvm"
+    return "".join(
+        (each.inspect_source(form) if each.kind == kind else "") + _code(each, form)
+        for each in module.imports
+    )
+
+
+def _is_compiled(source: str, *compile_options: Any) -> bool:
+    compiled = saved.is_library(source)
+    if compiled and any(compile_options):
+        raise Error(f"{source} is already compiled.", "Leave out the options for compiling.")
+    return compiled
+
+
+def compile_command(
+    source: options.Source,
+    target: options.Target = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: the model's name with .so.")
+    ] = None,
+    input_shapes: options.InputShapes = None,
+    dump_code: Annotated[
+        str, typer.Option(help="Any of tir,ll,asm,cl, to write beside the output.")
+    ] = "",
+    tuning_records: options.Records = None,
+    winograd: options.Winograd = True,
+    plugin: options.Plugins = None,
+    libs: options.Libs = None,
+    tf32: options.Tf32 = False,
+    device: options.Device = None,
+    host: options.Host = None,
+    on_host: options.OnHost = None,
+    strict: options.Strict = False,
+) -> None:
+    """Compile a model into one shared library, weights included."""
+    if saved.is_library(source):
+        raise Error(f"{source} is already compiled.", "Give the model that it was made from.")
+    output = output or Path(f"{Path(source).stem.replace(':', '-')}.so")
+    forms = [form.strip() for form in dump_code.split(",") if form.strip()]
+    for form in set(forms) - set(_CODE_FORMS):
+        raise Error(f"--dump-code has the unknown form {form!r}.", suggest(form, _CODE_FORMS))
+    files.check_writable(output)
+    if output.exists() and Path(source).exists() and output.samefile(source):
+        raise Error(f"The output {output} would replace the model.", "Choose another --output.")
+    if output.exists() and any(
+        each.exists() and output.samefile(each) for each in tuning_records or ()
+    ):
+        raise Error(f"The output {output} would replace a log.", "Choose another --output.")
+    import_plugins(plugin)
+    settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
+    chosen = options.resolved(target, winograd=winograd, **settings)
+    if "cl" in forms and not targets.is_gpu(chosen):
+        raise Error("A model for a CPU has no OpenCL code to dump.", "Add --target opencl.")
+    with options.applying(tuning_records), options.showing_progress():
+        plan = _plan(source, chosen, input_shapes)
+        executable = plan.executable()
+        progress.report("Linking")
+        saved.save(executable, plan.manifest.arch, output)
+    print(f"Wrote {output}")
+    for form in forms:
+        path = output.with_name(f"{output.name}.{_CODE_FORMS[form]}")
+        with files.atomic_path(path) as staged:
+            staged.write_text(
+                plan.lowered.script() if form == "tir" else _code(executable.mod, form)
+            )
+        print(f"Wrote {path}")
+
+
+def run(
+    source: options.Source,
+    inputs: options.Inputs = None,
+    outputs: Annotated[
+        Path | None, typer.Option("--outputs", "-o", help="An .npz file, or .npy for one output.")
+    ] = None,
+    target: options.Target = None,
+    input_shapes: options.InputShapes = None,
+    rpc_tracker: options.Tracker = None,
+    rpc_key: options.Key = None,
+    tuning_records: options.Records = None,
+    winograd: options.Winograd = True,
+    plugin: options.Plugins = None,
+    libs: options.Libs = None,
+    tf32: options.Tf32 = False,
+    device: options.Device = None,
+    host: options.Host = None,
+    on_host: options.OnHost = None,
+    strict: options.Strict = False,
+) -> None:
+    """Run a model, or a compiled .so, here or on a board."""
+    for_compiling = (
+        target,
+        input_shapes,
+        plugin,
+        tuning_records,
+        host,
+        on_host,
+        strict,
+        libs,
+        tf32,
+    )
+    compiled = _is_compiled(source, *for_compiling, not winograd)
+    settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
+    if outputs:
+        arrays.check_outputs_path(outputs)
+    import_plugins(plugin)
+    with options.applying(tuning_records), options.showing_progress():
+        model: Any = source
+        if compiled:
+            manifest = saved.read_manifest(source)
+            signature, on_gpu = manifest.signature, manifest.on_gpu
+        else:
+            with options.board(rpc_tracker, rpc_key) as session:
+                chosen = options.resolved(target, session, winograd=winograd, **settings)
+            mod = api.prepare(source, options.shapes(input_shapes))
+            signature, on_gpu = Signature.of(mod["main"]), targets.is_gpu(chosen)
+        given = arrays.read_inputs(inputs, signature) if inputs else arrays.random_inputs(signature)
+        if outputs:
+            arrays.check_outputs_path(outputs, signature)
+        if not compiled:
+            model = api.compile(mod, chosen)
+        progress.report("Running")
+        with options.board(rpc_tracker, rpc_key) as session:
+            if session:
+                model = session.load(model, device=device)
+            elif compiled:
+                model = api.load(source, device=device)
+            results = model.run(*given)
+            if on_gpu:
+                print(f"Ran on {session.gpu(device).name if session else model.device.device_name}")
+    if not inputs:
+        print("No --inputs were given, so these come from random ones.")
+    for port, result in zip(signature.outputs, results, strict=True):
+        spread = f", from {np.min(result):.6g} to {np.max(result):.6g}" if result.size else ""
+        print(f"{port.name}: {result.dtype} {list(result.shape)}{spread}")
+    if outputs:
+        arrays.write_outputs(outputs, signature, results)
+        print(f"Wrote {outputs}")
+
+
+def explain(
+    source: options.Source,
+    target: options.Target = None,
+    input_shapes: options.InputShapes = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
+    tuning_records: options.Records = None,
+    winograd: options.Winograd = True,
+    plugin: options.Plugins = None,
+    libs: options.Libs = None,
+    tf32: options.Tf32 = False,
+    device: options.Device = None,
+    host: options.Host = None,
+    on_host: options.OnHost = None,
+    strict: options.Strict = False,
+) -> None:
+    """Show each layer's implementation, and why it won, for a model or a compiled .so."""
+    settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
+    if _is_compiled(source, target, input_shapes, plugin, tuning_records, settings, not winograd):
+        manifest = saved.read_manifest(source)
+    else:
+        import_plugins(plugin)
+        with options.applying(tuning_records), options.showing_progress():
+            chosen = options.resolved(target, winograd=winograd, **settings)
+            manifest = _plan(source, chosen, input_shapes).manifest
+    text = json.dumps(manifest.as_json(), indent=2, default=repr)
+    print(text if as_json else explaining.render(manifest))

@@ -1,0 +1,178 @@
+"""The options and the progress display that several commands share."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tvm_ext import api, progress, targets
+from tvm_ext.errors import Error
+from tvm_ext.records import record, store
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="An .onnx, .tflite or .pt2 file, or resnet18, resnet50, mobilenetv2 or espcn.",
+    ),
+]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        help="host (the default), opencl, a preset such as rk3399 or mali, or a CPU's .toml."
+    ),
+]
+Device = Annotated[str | None, typer.Option(help="GPUs: a device's number or a part of its name.")]
+Host = Annotated[str | None, typer.Option("--target-host", help="GPUs: the CPU beside the device.")]
+OnHost = Annotated[
+    str | None,
+    typer.Option(help="GPUs: ops and layers to run on the CPU, such as resize,conv2d_3."),
+]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="GPUs: refuse other layers that the device cannot run.")
+]
+Libs = Annotated[
+    str | None, typer.Option(help="Vendor libraries: cudnn, dnnl, miopen, clblas or clblast.")
+]
+Tf32 = Annotated[bool, typer.Option("--tf32", help="Let cuDNN compute in TF32.")]
+InputShapes = Annotated[str | None, typer.Option(help='Such as "x:[1,3,224,224] mask:[1,8]".')]
+Winograd = Annotated[bool, typer.Option(help="Winograd is faster, but spreads a NaN over a tile.")]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", help="A Python file or module of your strategies, to import first."),
+]
+Inputs = Annotated[
+    Path | None, typer.Option("--inputs", "-i", help="An .npz or .npy file. Default: random.")
+]
+Tracker = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Run on a board of this RPC tracker.")
+]
+Key = Annotated[str | None, typer.Option(help="The board's key.")]
+Records = Annotated[
+    list[Path] | None,
+    typer.Option("--tuning-records", metavar="LOG", help="A log of tvm-ext tune. May be repeated."),
+]
+
+_EMULATED = f"{record.EMULATED}:"
+
+
+def target(text: str | None) -> Any:
+    """The value of --target. "emulated:NAME" takes the records that an emulator gave."""
+    if text and text.startswith(_EMULATED):
+        return record.emulated(text.removeprefix(_EMULATED))
+    return text or "host"
+
+
+def placement(
+    device: str | None = None,
+    host: str | None = None,
+    on_host: str | None = None,
+    strict: bool = False,
+) -> dict[str, Any]:
+    """Whichever of the flags for GPUs are given, as options of `tvm_ext.target`."""
+    names = [name.strip() for name in (on_host or "").split(",") if name.strip()]
+    given = {"device": device, "host": host, "on_host": names, "strict": strict}
+    return {name: value for name, value in given.items() if value}
+
+
+def libraries(libs: str | None, tf32: bool) -> dict[str, Any]:
+    """Whichever of the flags for libraries are given, as options of `tvm_ext.target`."""
+    return {name: value for name, value in {"libs": libs, "tf32": tf32}.items() if value}
+
+
+def runner(
+    tracker: str | None, key: str | None, timeout: float, text: str | None, **settings: Any
+) -> tuple[Any, Any]:
+    """What measures single kernels, here or on the boards of `key`, and the target for that."""
+    from tvm_ext import autotvm
+
+    if not names_a_board(tracker, key):
+        return autotvm.LocalRunner(timeout), resolved(text, **settings)
+    from tvm_ext.boards.tracker import parse_address
+
+    with board(tracker, key) as session:
+        chosen = resolved(text, session, **settings)
+        if not session.emulated and record.EMULATED in map(str, chosen.keys):
+            raise Error(f"Board {key} is no emulator.", "Leave out --target.")
+    return autotvm.RPCRunner(str(key), *parse_address(str(tracker)), timeout=timeout), chosen
+
+
+def resolved(text: str | None, session: Any = None, **settings: Any) -> Any:
+    """The target that --target and `settings` mean, here or on the board of `session`."""
+    if session is None:
+        return api.supported_target(targets.target(target(text), **settings))
+    from tvm_ext.boards.choice import target_for
+
+    return target_for(session, text and target(text), **settings)
+
+
+def target_text(chosen: Any, given: str | None) -> str:
+    """A short value of --target that takes the same records as `chosen`."""
+    prefix = _EMULATED if record.EMULATED in map(str, chosen.keys) else ""
+    for name in (given or "host", targets.hardware(chosen).name):
+        text = prefix + name.removeprefix(_EMULATED)
+        with contextlib.suppress(Error):
+            if record.machine(targets.target(target(text))) == record.machine(chosen):
+                return text
+    return json.dumps(targets.as_json(chosen), separators=(",", ":"))
+
+
+def applying(logs: list[Path] | None) -> contextlib.AbstractContextManager[None]:
+    """Put the logs of --tuning-records in force."""
+    return store.applying(store.load(logs or []))
+
+
+def names_a_board(tracker: str | None, key: str | None) -> bool:
+    """Whether --rpc-tracker and --rpc-key are given."""
+    if (tracker is None) != (key is None):
+        raise Error(
+            "--rpc-tracker and --rpc-key go together.", "tvm-ext board list shows the keys."
+        )
+    return tracker is not None
+
+
+def shapes(text: str | None) -> Any:
+    """The value of --input-shapes."""
+    from tvm_ext.frontends import parse_input_shapes
+
+    return None if text is None else parse_input_shapes(text)
+
+
+@contextlib.contextmanager
+def board(tracker: str | None, key: str | None) -> Iterator[Any]:
+    """A session with the board that --rpc-tracker and --rpc-key name, or None without them."""
+    if not names_a_board(tracker, key):
+        yield None
+        return
+    from tvm_ext import boards
+
+    with boards.connect(str(tracker), str(key)) as session:
+        yield session
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[None]:
+    """Show progress on stderr: a bar on a terminal, and otherwise a line for each activity."""
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
+    display = Progress(*columns, console=console, transient=True, refresh_per_second=2)
+    task, last = display.add_task("", total=None), ""
+
+    def listen(activity: str, done: int, total: int | None) -> None:
+        nonlocal task, last
+        if activity != last and not console.is_terminal:
+            print(f"{activity}...", file=sys.stderr, flush=True)
+        elif activity != last:
+            display.remove_task(task)
+            task = display.add_task(activity, total=total)
+        display.update(task, completed=done, total=total)
+        last = activity
+
+    with display if console.is_terminal else contextlib.nullcontext(), progress.listening(listen):
+        yield
