@@ -6,6 +6,9 @@ from tvm import s_tir
 
 from tvm_ext.hardware import Cpu
 
+#: Whether to prefetch inputs. On an in-order core each request would take an `fmla`'s slot.
+LOOKS_AHEAD = False
+
 
 def unroll(cpu: Cpu, pixels: int, blocks: int) -> int:
     """One iteration uses each lane of the pixels' registers once."""

@@ -19,7 +19,7 @@ from tvm_ext.lowering import hints
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
-from tvm_ext.schedules.cpu import loops, padding, tiles
+from tvm_ext.schedules.cpu import direct_plan, loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
 from tvm_ext.workloads import Chain, Conv2D
 
@@ -40,7 +40,7 @@ def roles(cpu: Cpu, chain: Chain) -> Links | None:
     """The roles, if the chain has this template's form."""
     kinds = "".join(
         "p"
-        if link.groups == 1 and pointwise.applies(cpu, link)
+        if link.groups == 1 and link.strides == (1, 1) and pointwise.applies(cpu, link)
         else "d"
         if _is_middle(link)
         else "?"
@@ -165,7 +165,7 @@ def choose(cfg: Config, chain: Chain) -> Plan:
         tile("expand", links.expand),
         depthwise.default_pixels(cpu, links.middle),
         tile("project", links.project),
-        tiles.define_prefetch(cfg, direct.pixels_per_weight(links.middle)),
+        tiles.define_prefetch(cfg, direct_plan.pixels_per_weight(links.middle)),
     )
 
 
@@ -178,7 +178,7 @@ def pack(cfg: Config, chain: Chain, weights: Sequence[Any]) -> list[Any]:
             packed.append(depthwise.pack(cfg, link, weight))
         else:
             tile = plan.project if position else plan.expand
-            packed.append(direct.pack_for(cfg.hardware, link, direct.Plan(tile, 1, 1), weight))
+            packed.append(direct.pack_for(cfg.hardware, link, direct_plan.Plan(tile, 1, 1), weight))
     return packed
 
 
@@ -204,15 +204,25 @@ def compute(cfg: Config, chain: Chain, data: te.Tensor, *rest: te.Tensor) -> te.
         return [next(remaining) for _ in range(1 + sum(s.takes_operand for s in link.epilogue))]
 
     if expand:
-        tiling, tall = direct.Plan(plan.expand, 1, 1), _with_border_rows(expand, middle)
+        tiling, tall = direct_plan.Plan(plan.expand, 1, 1), _with_border_rows(expand, middle)
         expanded = direct.compute_for(cpu, tall, tiling, data, *tensors(expand), name="expanded")
         data = lambda n, c, y, x, lane: expanded[n, c, y + middle.padding[0], x, lane]  # noqa: E731
     stage = _middle_stage(plan)
     data = depthwise.compute_for(cpu, middle, plan.pixels, data, *tensors(middle), name=stage)
     if project:
-        tiling = direct.Plan(plan.project, 1, 1)
+        tiling = direct_plan.Plan(plan.project, 1, 1)
         data = direct.compute_for(cpu, project, tiling, data, *tensors(project))
     return data
+
+
+def _fetch_next_band(sch: s_tir.Schedule, cpu: Cpu, plan: Plan, col: Any) -> None:
+    """Each depthwise tile fetches the input rows that the tile a band below it will add."""
+    middle = plan.links.middle
+    down, across = middle.strides
+    end = plan.band_rows * down + middle.window[0]
+    rows = range(end - min(down, middle.window[0]), end)
+    starts = [row * middle.shape[3] * cpu.vector_bytes for row in rows]
+    hints.look_ahead(sch, "data", col, starts, plan.pixels * across * cpu.vector_bytes)
 
 
 def schedule(cfg: Config, chain: Chain, sch: s_tir.Schedule) -> None:
@@ -238,12 +248,15 @@ def schedule(cfg: Config, chain: Chain, sch: s_tir.Schedule) -> None:
         _, block, row, _, _ = loops.place(sch, "expanded", panel)
         sch.reorder(row, block)
         col = direct.split_row(sch, plan.expand, "expanded", block, row)
+        direct.look_ahead(sch, cpu, expand, "expanded")
         step = direct.finish_row(sch, cpu, expand, col, "expanded")
         if padding.is_needed(_with_border_rows(expand, middle)):
             sch.compute_inline("padded")
             hints.skip_border(sch, row)
         if plan.prefetch:
             hints.prefetch(sch, "weight", panel, step)
+    elif tiles.microkernel(cpu).LOOKS_AHEAD:
+        _fetch_next_band(sch, cpu, plan, middle_col)
     depthwise.finish_row(sch, middle, middle_col, _middle_stage(plan))
     if project:
         step = direct.finish_row(sch, cpu, project, project_col, "out")

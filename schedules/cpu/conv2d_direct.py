@@ -4,110 +4,26 @@ A task is a band of output rows by a part of the output channels. It pads its ba
 once, then runs each panel of weights over the whole band, a register tile at a time.
 """
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
 from tvm import s_tir, te
 
 from tvm_ext import epilogue
 from tvm_ext.config import Config
-from tvm_ext.hardware import FLOAT_BYTES, Cpu
+from tvm_ext.hardware import Cpu
 from tvm_ext.lowering import hints
 from tvm_ext.schedules.cpu import loops, padding, tiles
-from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
+from tvm_ext.schedules.cpu.direct_plan import Plan, choose, out_blocks
+from tvm_ext.schedules.cpu.tiles import Tile, ceil_div
 from tvm_ext.workloads import Conv2D
 
-#: Starting a task or a panel: its address arithmetic and its first cache misses.
-_START_COST = 100
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The register tile, the output rows of a band, and the parts of the output channels."""
-
-    tile: Tile
-    band_rows: int
-    parts: int
-    prefetch: bool = False
+#: The hardware's prefetcher follows fewer planes of the input than this by itself.
+_MANY_PLANES = 8
 
 
 def applies(cpu: Cpu, conv: Conv2D) -> bool:
     """Whether each block of output channels lies within one group."""
     return conv.groups == 1 or conv.out_channels // conv.groups % cpu.lanes == 0
-
-
-def _blocks(cpu: Cpu, conv: Conv2D) -> int:
-    return ceil_div(conv.out_channels, cpu.lanes)
-
-
-def tile_candidates(cpu: Cpu, conv: Conv2D) -> tuple[Tile, ...]:
-    """The register tiles worth trying, the cheapest first. A panel stays within one group."""
-    per_group = _blocks(cpu, conv) // conv.groups
-    found = tiles.candidates(cpu, conv.out_shape[3], per_group)
-    if conv.groups > 1:
-        found = tuple(tile for tile in found if per_group % tile.blocks == 0)
-    return found or tiles.candidates(cpu, conv.out_shape[3], 1)
-
-
-def cost(cpu: Cpu, conv: Conv2D, plan: Plan) -> float:
-    """The busiest core's time, in FMA issue slots."""
-    batch, _, height, width = conv.out_shape
-    depth = math.prod(conv.weight_shape[1:])
-    panels = ceil_div(_blocks(cpu, conv), plan.tile.blocks) // plan.parts
-    blocks = panels * plan.tile.blocks
-    waves = loops.waves(batch * height // plan.band_rows * plan.parts, cpu)
-    arithmetic = plan.band_rows * depth * tiles.row_cost(cpu, plan.tile, width, blocks)
-
-    rows_read = (plan.band_rows - 1) * conv.strides[0] + conv.window[0]
-    channels_read = conv.in_channels / min(conv.groups, plan.parts)
-    band_bytes = rows_read * padding.span(conv, 1) * channels_read * FLOAT_BYTES
-    band = band_bytes / cpu.vector_bytes
-    # Each panel reads the band again, from whichever level holds it.
-    reread = 0.0 if band_bytes <= cpu.l1 / 2 else 0.25 if band_bytes <= cpu.l2 / 3 else FAR_COST
-    inputs = band * (FAR_COST / 2 + (panels - 1) * reread / conv.groups)
-    # The weights come from memory once, and again from the last cache if L2 cannot keep them.
-    own_parts = ceil_div(plan.parts, cpu.cores)
-    stay = depth * blocks * cpu.vector_bytes <= cpu.l2 / 2
-    again = 0 if stay else (waves - own_parts) * depth * blocks * FAR_COST / 3
-    starts = _START_COST * (1 + panels + ceil_div(conv.in_channels, cpu.lanes) / 4)
-    work = waves * (arithmetic + inputs + starts) + again
-    return tiles.with_weights(cpu, work, own_parts * depth * blocks)
-
-
-def best_plan(cpu: Cpu, conv: Conv2D, tile_choices: tuple[Tile, ...] = ()) -> Plan:
-    """The plan that `cost` likes best."""
-    plans = [
-        Plan(tile, rows, parts)
-        for tile in tile_choices or tile_candidates(cpu, conv)
-        for rows in tiles.divisors(conv.out_shape[2])
-        for parts in tiles.divisors(ceil_div(_blocks(cpu, conv), tile.blocks))
-    ]
-    return min(plans, key=lambda plan: cost(cpu, conv, plan))
-
-
-def define_parts(cfg: Config, blocks: int, tile: Tile, default: int) -> int:
-    """The knob "parts", rounded down to a divisor of the number of panels."""
-    most = cfg.define_knob("parts", range(1, min(blocks, 4 * cfg.hardware.cores) + 1), default)
-    return tiles.largest_divisor(ceil_div(blocks, tile.blocks), most)
-
-
-def pixels_per_weight(conv: Conv2D) -> int:
-    """How often each weight is used."""
-    return conv.out_shape[0] * math.prod(conv.out_shape[2:])
-
-
-def choose(cfg: Config, conv: Conv2D) -> Plan:
-    """Define the knobs, and return the plan that they describe."""
-    cpu = cfg.hardware
-    if "parts" in cfg.knobs:
-        default = Plan(cfg["tile"].val, cfg["band_rows"].val, cfg["parts"].val)
-    else:
-        tile = cfg.define_knob("tile", tile_candidates(cpu, conv), best_plan(cpu, conv).tile)
-        default = best_plan(cpu, conv, (Tile(*tile),))
-    rows = cfg.define_knob("band_rows", tiles.divisors(conv.out_shape[2]), default.band_rows)
-    parts = define_parts(cfg, _blocks(cpu, conv), default.tile, min(default.parts, 4 * cpu.cores))
-    return Plan(default.tile, rows, parts, tiles.define_prefetch(cfg, pixels_per_weight(conv)))
 
 
 def _chunk(cpu: Cpu, conv: Conv2D, blocked: bool) -> int:
@@ -139,7 +55,7 @@ def compute_for(
     *operands: te.Tensor,
     name: str = "out",
 ) -> te.Tensor:
-    """The stages "padded", "conv" (whole tiles of sums) and `name` (the epilogue)."""
+    """The stages "padded", "conv" (the sums) and `name` (the epilogue)."""
     batch, _, height, width = conv.out_shape
     lanes, tile = cpu.lanes, plan.tile
     source, start = padding.padded(conv, data), tiles.Start.of(conv.epilogue, operands)
@@ -163,15 +79,16 @@ def compute_for(
         factor = weight[panel, chunk, tap_y, tap_x, within, block % tile.blocks, lane]
         return start.sum(value * factor, [chunk, tap_y, tap_x, within], block, lane, lanes)
 
-    whole_tiles = ceil_div(width, tile.pixels) * tile.pixels
-    shape = (batch, panels * tile.blocks, height, whole_tiles, lanes)
+    # Unused sums vanish from registers, but not from memory.
+    columns = width if plan.slabs > 1 else ceil_div(width, tile.pixels) * tile.pixels
+    shape = (batch, panels * tile.blocks, height, columns, lanes)
     sums = te.compute(shape, product, tiles.sums_of(name))
 
     def finish(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
         at = (image, block, row, col, lane)
         return epilogue.apply(start.epilogue, sums[at], start.operands, at, block * lanes + lane)
 
-    return te.compute((batch, _blocks(cpu, conv), height, width, lanes), finish, name)
+    return te.compute((batch, out_blocks(cpu, conv), height, width, lanes), finish, name)
 
 
 def compute(cfg: Config, conv: Conv2D, *tensors: te.Tensor) -> te.Tensor:
@@ -194,6 +111,16 @@ def split_row(sch: s_tir.Schedule, tile: Tile, name: str, block: Any, row: Any) 
     return col
 
 
+def look_ahead(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, name: str) -> None:
+    """If a tile reads one short run of each plane of the input, have it fetch the next tile's."""
+    *_, pixel, _, chunk, _, _, within = sch.get_loops(tiles.sums_of(name))
+    one_run = conv.kernel == conv.strides == (1, 1)
+    hops = loops.extent(sch, chunk) >= _MANY_PLANES and loops.extent(sch, within) == cpu.lanes
+    if one_run and hops and tiles.microkernel(cpu).LOOKS_AHEAD:
+        run = loops.extent(sch, pixel) * cpu.vector_bytes
+        hints.look_ahead(sch, "data", chunk, [run], run)
+
+
 def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: Any, name: str) -> Any:
     """Hold a tile's sums in registers, once their producers are placed. Returns the inner loop."""
     sums = sch.get_sblock(tiles.sums_of(name))
@@ -212,17 +139,40 @@ def schedule_for(
     sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, plan: Plan, name: str = "out"
 ) -> None:
     """Schedule the stages of `compute_for`."""
-    panels = ceil_div(_blocks(cpu, conv), plan.tile.blocks)
+    panels = ceil_div(out_blocks(cpu, conv), plan.tile.blocks)
     image, block, row, _, _ = sch.get_loops(name)
     part, panel, block = sch.split(block, [plan.parts, panels // plan.parts, plan.tile.blocks])
     band, row = sch.split(row, [None, plan.band_rows])
     sch.reorder(part, image, band, panel, row, block)
     task = loops.spread(sch, [part, image, band], conv.flops / 2 / cpu.lanes)
-    col = split_row(sch, plan.tile, name, block, row)
-    padding.schedule(sch, conv, task)
-    step = finish_row(sch, cpu, conv, col, name)
+    if plan.slabs > 1:
+        sch.reorder(block, row)
+        sch.vectorize(sch.get_loops(name)[-1])
+        loops.place(sch, tiles.sums_of(name), panel)
+        padding.schedule(sch, conv, task)
+        piece, step = _sum_in_slabs(sch, cpu, plan, tiles.sums_of(name))
+    else:
+        col = split_row(sch, plan.tile, name, block, row)
+        padding.schedule(sch, conv, task)
+        if loops.has_block(sch, "sampled"):
+            sch.vectorize(loops.place(sch, "sampled", task)[-1])
+        look_ahead(sch, cpu, conv, name)
+        piece, step = panel, finish_row(sch, cpu, conv, col, name)
     if plan.prefetch:
-        hints.prefetch(sch, "weight", panel, step)
+        hints.prefetch(sch, "weight", piece, step)
+
+
+def _sum_in_slabs(sch: s_tir.Schedule, cpu: Cpu, plan: Plan, sums: str) -> tuple[Any, Any]:
+    """Run each slab of a panel over the whole band. Returns the slabs' loop and the inner loop."""
+    *_, block, row, col, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
+    tail = loops.extent(sch, col) % plan.tile.pixels
+    slab, chunk = sch.split(chunk, [plan.slabs, None])
+    col, pixel = sch.split(col, [None, plan.tile.pixels])
+    tile, reduction = (pixel, block, lane), [chunk, tap_y, tap_x, within]
+    sch.reorder(slab, row, col, *tile, *reduction)
+    step = tiles.schedule_tile(sch, cpu, sch.get_sblock(sums), tile, reduction, start=slab)
+    hints.peel(sch, col, last=int(tail > 0))
+    return slab, step
 
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:

@@ -17,8 +17,7 @@ from tvm_ext.config import Config
 from tvm_ext.hardware import Cpu
 from tvm_ext.layouts import BLOCKED, physical_shape
 from tvm_ext.lowering import hints
-from tvm_ext.schedules.cpu import conv2d_direct as direct
-from tvm_ext.schedules.cpu import loops, padding, tiles
+from tvm_ext.schedules.cpu import direct_plan, loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
 from tvm_ext.schedules.winograd import Transform, pick
 from tvm_ext.workloads import Conv2D
@@ -110,7 +109,7 @@ class Winograd:
         shapes = list(dict.fromkeys(plan.tile for plan in plans))
         tile = Tile(*cfg.define_knob("tile", shapes, default.tile))
         blocks = ceil_div(conv.out_channels, cfg.hardware.lanes)
-        parts = direct.define_parts(cfg, blocks, tile, default.parts)
+        parts = direct_plan.define_parts(cfg, blocks, tile, default.parts)
         count = patch[0] * patch[1]
         weight_bytes = (
             self.transform.size**2 * conv.in_channels * blocks * cfg.hardware.vector_bytes

@@ -140,11 +140,12 @@ def schedule_tile(
     tile_loops: Sequence[Any],
     reduction: Sequence[Any],
     side_by_side: bool = True,
+    start: Any = None,
 ) -> Any:
     """Hold `tile_loops` (pixel, block, lane) in registers across `reduction`.
 
-    `side_by_side` says that the last reduction loop walks adjacent inputs. Returns the innermost
-    loop that is not unrolled.
+    `side_by_side` says that the last reduction loop walks adjacent inputs. The sums start before
+    the loop `start`, if not before `reduction`. Returns the innermost loop that is not unrolled.
     """
     pixel, out_block, lane = tile_loops
     *outer, last = reduction
@@ -155,7 +156,7 @@ def schedule_tile(
     for loop in (step, pixel, out_block):
         sch.unroll(loop)
     sch.vectorize(lane)
-    sch.decompose_reduction(block, [*outer, rolled][0])
+    sch.decompose_reduction(block, start or [*outer, rolled][0])
     if side_by_side:
         microkernel(cpu).load_pixels(sch, block, rolled, steps)
         # NEON's steps end with a chunk, so a longer iteration takes two chunks.

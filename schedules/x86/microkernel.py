@@ -6,6 +6,9 @@ from tvm import s_tir
 
 from tvm_ext.hardware import Cpu
 
+#: Whether to prefetch inputs. The load ports have slots to spare.
+LOOKS_AHEAD = True
+
 
 def unroll(cpu: Cpu, pixels: int, blocks: int) -> int:
     """Steps of the reduction in one iteration: enough to hide the loop's own instructions."""
@@ -22,9 +25,11 @@ def fits(cpu: Cpu, pixels: int, blocks: int) -> bool:
 
 def step_cost(cpu: Cpu, pixels: int, blocks: int) -> float:
     """One step of the reduction, in FMA issue slots."""
-    # Two FMA pipes of latency 4 need 8 independent accumulators, and loads issue as fast as FMAs.
-    # Even a hidden load costs a little, and the weights, which stream from L2, cost more.
-    return max(pixels * blocks, pixels + blocks, 8) + 0.1 * pixels + 0.4 * blocks
+    # Two FMA pipes of latency 4 need 8 independent accumulators. Loads issue almost as fast as
+    # FMAs, but the weights stream from L2, which brings a vector in three slots.
+    busiest = max(pixels * blocks, 8, 1.2 * (pixels + blocks), 3 * blocks)
+    # Even a hidden load costs a little.
+    return busiest + 0.1 * pixels + 0.4 * blocks
 
 
 def memory_cost(cpu: Cpu) -> float:

@@ -11,6 +11,9 @@ from support.kernels import Case
 
 import tvm_ext
 from tvm_ext import targets
+from tvm_ext.config import Config
+from tvm_ext.schedules.cpu import direct_plan
+from tvm_ext.workloads import Conv2D
 
 LANES = (4, 8, 16)
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 12))]
@@ -43,6 +46,22 @@ def test_random_knobs(kind, seed):
         knobs = {name: rng.choice(knob.candidates) for name, knob in space.items()}
         case = Case(implementation, workload, target, seed, knobs, arrives)
         case.check(case.run())
+
+
+@pytest.mark.parametrize("strides", [(1, 1), (2, 2)])
+@pytest.mark.parametrize("fields", [{}, {"transposed": True}, {"padding": (1, 0, 0, 1)}])
+def test_one_tap_over_many_planes(fields, strides):
+    """These prefetch their input, unless they read a copy of it."""
+    workload, target = Conv2D((1, 72, 5, 13), 20, (1, 1), strides, **fields), target_with(8)
+    for implementation, arrives in sweep.variants(workload, target):
+        case = Case(implementation, workload, target, arrives=arrives)
+        case.check(case.run())
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512", "raspberry-pi-4", "cortex-a7"])
+def test_the_sweep_reaches_slabs(name):
+    cpu = targets.hardware(tvm_ext.target(name))
+    assert direct_plan.choose(Config(cpu), sweep.draw(sweep.deep, cpu.lanes, 0)).slabs > 1
 
 
 @pytest.mark.parametrize("lanes", LANES)

@@ -59,6 +59,19 @@ def pointwise(rng, lanes):
     return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
 
 
+def strided_pointwise(rng, lanes):
+    fields = {"kernel": (1, 1), "strides": (rng.randint(2, 3), rng.randint(1, 3))}
+    channels = rng.choice([_channels(rng, lanes), 9 * lanes])
+    return _conv(rng, channels, _channels(rng, lanes), padding=(0, 0, 0, 0), **fields)
+
+
+def deep(rng, lanes):
+    """So many channels that the direct template cuts its reduction into slabs."""
+    shape = (rng.randint(1, 2), 2048, rng.randint(3, 7), rng.randint(5, 15))
+    fields = {"shape": shape, "kernel": (4, rng.randint(4, 5)), "dilation": (1, 1)}
+    return _conv(rng, 2048, lanes * rng.randint(2, 5) - rng.randint(0, 1), **fields)
+
+
 def _dense_square(rng, lanes, side):
     fields = {"kernel": (side, side), "strides": (1, 1), "dilation": (1, 1)}
     return _conv(rng, _channels(rng, lanes) + 2, _channels(rng, lanes), **fields)
@@ -186,7 +199,7 @@ KINDS = [
     *(general, first_layer, pointwise, three_by_three, five_by_five, depthwise, grouped),
     *(transposed, transposed_grouped, dense, relu, softmax, softmax_rows, pool, resize),
 ]
-CPU_KINDS = [*KINDS, *CHAINS]
+CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS]
 
 
 def draw(kind, lanes, seed):

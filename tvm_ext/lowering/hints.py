@@ -1,5 +1,6 @@
 """Schedule primitives that `s_tir.Schedule` lacks. Each is a loop annotation that `lower` obeys."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from tvm import s_tir
@@ -8,6 +9,9 @@ PEEL = "tvm_ext.peel"
 SKIP = "tvm_ext.skip"
 PREFETCH = "tvm_ext.prefetch"
 PREFETCH_HERE = "tvm_ext.prefetch_here"
+LOOK_AHEAD = "tvm_ext.look_ahead"
+
+LINE_BYTES = 64
 
 
 def peel(sch: s_tir.Schedule, loop: Any, first: int = 0, last: int = 0) -> None:
@@ -33,3 +37,15 @@ def prefetch(sch: s_tir.Schedule, argument: str, piece_loop: Any, inner_loop: An
     """
     sch.annotate(piece_loop, PREFETCH, argument)
     sch.annotate(inner_loop, PREFETCH_HERE, 1)
+
+
+def look_ahead(
+    sch: s_tir.Schedule, argument: str, loop: Any, starts: Iterable[int], length: int
+) -> None:
+    """In each iteration of `loop`, fetch `length` bytes of `argument` from each of `starts`.
+
+    Those count bytes from the iteration's first read. It is for reads that hop among more planes
+    than the hardware's prefetcher can follow. A loop that reads a copy instead is left alone.
+    """
+    offsets = (start + line for start in starts for line in range(0, length, LINE_BYTES))
+    sch.annotate(loop, LOOK_AHEAD, " ".join([argument, *map(str, offsets)]))

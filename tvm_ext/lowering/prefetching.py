@@ -1,4 +1,4 @@
-"""Obeys `hints.prefetch`."""
+"""Obeys `hints.prefetch` and `hints.look_ahead`."""
 
 import math
 from typing import Any
@@ -11,16 +11,29 @@ from tvm_ext.hardware import FLOAT_BYTES
 from tvm_ext.lowering import hints
 from tvm_ext.lowering.tir import find, substitute, uses, with_body
 
-_LINE_BYTES = 64
 #: Far enough ahead to cover the latency of memory, however small a piece is.
 _MIN_AHEAD_BYTES = 4096
 _FOR_READING, _INTO_L2, _AS_DATA = 0, 2, 1
 
 
-def rewrite(piece_loop: Any) -> Any:
-    """`piece_loop` with prefetches in its inner loop, if it asks for them."""
-    if hints.PREFETCH not in piece_loop.annotations:
-        return piece_loop
+def rewrite(loop: Any) -> Any:
+    """`loop` with the prefetches that it asks for."""
+    if hints.LOOK_AHEAD in loop.annotations:
+        loop = _looking_ahead(loop)
+    return _streaming(loop) if hints.PREFETCH in loop.annotations else loop
+
+
+def _looking_ahead(loop: Any) -> Any:
+    argument, *offsets = str(loop.annotations[hints.LOOK_AHEAD]).split()
+    loads = [x for x in find(loop, tvm.ir.TensorLoad) if x.source.name == argument]
+    if not loads:
+        return with_body(loop, loop.body, hints.LOOK_AHEAD)
+    start = substitute(loads[0], {each.loop_var: each.min for each in find(loop.body, tirx.For)})
+    requests = [_prefetch(start, int(offset)) for offset in offsets]
+    return with_body(loop, tirx.SeqStmt([*requests, loop.body]), hints.LOOK_AHEAD)
+
+
+def _streaming(piece_loop: Any) -> Any:
     nest = [each for each in find(piece_loop.body, tirx.For) if _leads_to_the_spot(each)]
     nest.sort(key=lambda each: -len(find(each, tirx.For)))
     argument = str(piece_loop.annotations[hints.PREFETCH])
@@ -37,7 +50,7 @@ def rewrite(piece_loop: Any) -> Any:
     # A prefetch never faults, so it may point past the end.
     requests = [
         _prefetch(start, iteration * stride + max(piece, _MIN_AHEAD_BYTES) + line)
-        for line in range(0, stride, _LINE_BYTES)
+        for line in range(0, stride, hints.LINE_BYTES)
     ]
 
     def insert(loop: Any) -> Any:
