@@ -10,7 +10,7 @@ from tvm.target import Target
 from tvm_ext import origin, overrides, progress, routes, targets
 from tvm_ext._tvm import blocks
 from tvm_ext.layer import Layer
-from tvm_ext.passes import copies, fuse, graph, leftovers, placement, replay
+from tvm_ext.passes import copies, fuse, graph, joining, leftovers, placement, replay
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.emit import Emitter
 from tvm_ext.passes.kernels import Kernels
@@ -88,6 +88,7 @@ def finish(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         transform.ToNonDataflow(),
         transform.RemovePurityChecking(),
         transform.CallTIRRewrite(),
+        joining.share_memory,
         *planning,
         transform.LowerAllocTensor(),
         transform.KillAfterLastUse(),

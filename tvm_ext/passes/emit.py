@@ -13,8 +13,9 @@ import tvm
 from tvm import relax, te
 
 from tvm_ext import epilogue, layouts
+from tvm_ext.hardware import Cpu
 from tvm_ext.layouts import BLOCKED, CHANNELS_LAST, PLAIN
-from tvm_ext.passes import algebra, graph
+from tvm_ext.passes import algebra, graph, joining
 from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 from tvm_ext.passes.kernels import Kernels
 from tvm_ext.passes.lift import Graph
@@ -166,8 +167,11 @@ class Emitter:
         if any(each in self._blocked for each in parts):
             aligned = all(each.shape[1] % self.lanes == 0 for each in parts[:-1])
             layout = BLOCKED if axis != 1 or aligned else PLAIN
-        joined = relax.op.concat([self.form(each, layout) for each in parts], axis)
-        return layout, self.builder.emit(joined)
+        forms = [self.form(each, layout) for each in parts]
+        contiguous = (layout, axis, value.shape[0]) == (BLOCKED, 1, 1)
+        if contiguous and isinstance(self.kernels.hardware, Cpu):
+            return layout, self.builder.emit(joining.call(self.builder, forms))
+        return layout, self.builder.emit(relax.op.concat(forms, axis))
 
     def _make_pad(self, value: Value) -> tuple[str, relax.Expr]:
         (data,), widths = value.inputs, value.attrs

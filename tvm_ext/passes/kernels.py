@@ -15,6 +15,9 @@ from tvm_ext.kernel import Definition, Kernel, lower
 from tvm_ext.layer import Layer
 from tvm_ext.passes.graph import Anchor
 
+#: On a kernel that has no strategy but needs no generic schedule: its implementation's name.
+OWN_KERNEL = "tvm_ext.implementation"
+
 
 class Kernels:
     """Adds kernels to the builder's module as layers ask for them."""
@@ -88,8 +91,12 @@ class Kernels:
 def finished(
     func: tirx.PrimFunc, hardware: Any, shapes: Sequence[tuple[int, ...]] | None = None
 ) -> Any:
-    """A scheduled function, lowered, and marked so that later passes leave it alone."""
-    low = lower(func, hardware, shapes)
+    """A scheduled function, lowered and sealed."""
+    return sealed(lower(func, hardware, shapes))
+
+
+def sealed(low: tirx.PrimFunc) -> Any:
+    """A function of plain loops, marked so that later passes leave it alone."""
     # Relax's passes expect every PrimFunc to begin with a block.
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", low.body))
     marks = {"tirx.is_scheduled": True, "op_pattern": origin.OPAQUE_PATTERN}

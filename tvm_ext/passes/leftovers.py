@@ -13,10 +13,8 @@ from tvm_ext import overrides, progress, registry, targets
 from tvm_ext.config import Config
 from tvm_ext.errors import Error, last_line
 from tvm_ext.layer import Layer
-from tvm_ext.passes.kernels import finished
+from tvm_ext.passes.kernels import OWN_KERNEL, finished
 from tvm_ext.relax_utils import bindings, is_static, op_name
-
-_OWN_KERNEL = "tvm_ext.operator"
 
 
 def substitute(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
@@ -31,7 +29,7 @@ def substitute(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         func = makers[op_name(call)](Config(hardware), call)
         if func is None or name in targets.placement(target).on_host:
             return call
-        kernel = finished(func, hardware).with_attr(_OWN_KERNEL, name)
+        kernel = finished(func, hardware).with_attr(OWN_KERNEL, f"{name}.atomic")
         return relax.call_tir(builder.add_func(kernel, name), list(call.args), call.ty)
 
     kept = sorted(present - set(makers) - {""})
@@ -102,8 +100,8 @@ def _generic(binding: relax.Binding, func: tirx.PrimFunc, target: Target) -> tup
     inputs = binding.value.args[1].fields
     static = is_static(binding.var.ty) and all(is_static(each.ty) for each in inputs)
     result, implementation = func, "tvm"
-    if _OWN_KERNEL in func.attrs:
-        implementation, reason = f"{func.attrs[_OWN_KERNEL]}.atomic", "the only one"
+    if OWN_KERNEL in func.attrs:
+        implementation, reason = str(func.attrs[OWN_KERNEL]), "the only one"
     elif replaced or ((static or targets.is_gpu(target)) and fallback.applies(func)):
         sch = s_tir.Schedule(func)
         try:
