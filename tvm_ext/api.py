@@ -15,6 +15,7 @@ from tvm_ext import files, gpu_targets, layer, passes, probe, progress, saved, t
 from tvm_ext._tvm import linking, patching, pipelines
 from tvm_ext.errors import Error, last_line, suggest
 from tvm_ext.model import Model
+from tvm_ext.passes import sharing
 from tvm_ext.passes.copies import HOST_INPUTS
 from tvm_ext.signature import INPUT_NAMES, Signature
 
@@ -121,11 +122,14 @@ class Plan:
 
 def plan(mod: tvm.IRModule, target: Target) -> Plan:
     """Select, schedule and lower."""
-    signature = Signature.of(mod["main"])
+    signature, shared = Signature.of(mod["main"]), {}
     with _blaming_tvm(), target:
         if patching.enabled():
             pipelines.hint_if_portable(target)
             mod, layers = passes.optimize(mod, target, open_ends=True)
+            if not targets.is_gpu(target):
+                mod, shared["shared_inputs"] = sharing.accept_unaligned_inputs(mod)
+                shared["shared_outputs"] = sharing.fresh_outputs(mod)
             mod = passes.finish(mod, target)
         elif targets.is_gpu(target):
             mod, layers = relax.get_default_pipeline(target)(mod), []
@@ -133,7 +137,7 @@ def plan(mod: tvm.IRModule, target: Target) -> Plan:
             mod, layers = relax.get_pipeline("default")(mod), []
     host = (target.host or Target("llvm")) if targets.is_gpu(target) else target
     cpu = targets.hardware(host)
-    described: dict[str, Any] = {"cpu": asdict(cpu), "tvm": targets.as_json(target)}
+    described: dict[str, Any] = {"cpu": asdict(cpu), "tvm": targets.as_json(target), **shared}
     if targets.is_gpu(target):
         described["gpu"] = asdict(targets.hardware(target))
         described["host_inputs"] = list(map(int, mod["main"].attrs.get(HOST_INPUTS, [])))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from tvm_ext import explain, files, gpu_targets, libraries, probe, saved
@@ -78,7 +79,8 @@ class Model:
                 result = self._main(*(self._staged(*each) for each in enumerate(arrays)))
             except (RuntimeError, ValueError) as error:
                 raise Error(f"The model failed on these inputs: {last_line(error)}") from error
-            return _arrays(result)
+            fresh = self._manifest.target.get("shared_outputs", ())
+            return [_array(each, at in fresh) for at, each in enumerate(_leaves(result))]
 
     def _start(self) -> Any:
         manifest = self._manifest
@@ -91,7 +93,9 @@ class Model:
         return relax.VirtualMachine(self._executable, device)["main"]
 
     def _staged(self, position: int, array: np.ndarray) -> Any:
-        """`array` in memory that is aligned for the kernels, and kept from run to run."""
+        """`array` itself if the kernels can read it, or else a copy in memory that is kept."""
+        if position in self._manifest.target.get("shared_inputs", ()) and array.flags.behaved:
+            return tvm_ffi.from_dlpack(array)
         shape, tensor, view = self._inputs.get(position, (None, None, None))
         if shape != array.shape:
             on_host = position in self._manifest.target.get("host_inputs", ())
@@ -125,10 +129,16 @@ def _view(tensor: Any) -> np.ndarray | None:
         return None
 
 
-def _arrays(result: Any) -> list[np.ndarray]:
-    if isinstance(result, tvm.runtime.Tensor):
-        view = _view(result)
-        return [result.numpy() if view is None else view.copy()]
+def _leaves(result: Any) -> list[Any]:
     if isinstance(result, Sequence) and not isinstance(result, str):
-        return [array for field in result for array in _arrays(field)]
-    return [np.asarray(result)]
+        return [leaf for field in result for leaf in _leaves(field)]
+    return [result]
+
+
+def _array(output: Any, fresh: bool) -> np.ndarray:
+    """An array that no later run changes."""
+    if not isinstance(output, tvm.runtime.Tensor):
+        return np.asarray(output)
+    if (view := _view(output)) is None:
+        return output.numpy()
+    return view if fresh and view.flags.writeable else view.copy()
