@@ -87,6 +87,9 @@ def _traffic(cpu: Cpu, conv: Conv2D) -> float:
     """Writing a link's output and reading it again, when it is a tensor of its own."""
     batch, channels, height, width = conv.out_shape
     vectors = batch * ceil_div(channels, cpu.lanes) * height * width / cpu.cores
+    if vectors * cpu.vector_bytes > tiles.LAST_CACHE_IN_L2S * cpu.l2:
+        # Each line is read from memory before it is written, and once more afterwards.
+        return vectors * 3 * tiles.microkernel(cpu).memory_cost(cpu)
     # Even a small tensor reuses memory whose cache lines other cores still hold.
     near = vectors * cpu.vector_bytes <= cpu.l2 / 4
     return vectors * FAR_COST * (1 if near else 2) + _LAUNCH_COST

@@ -23,7 +23,6 @@ from tvm_ext.schedules.winograd import Transform, pick
 from tvm_ext.workloads import Conv2D
 
 _MAX_PATCH_TILES = 64
-_LAST_CACHE_IN_L2S = 6
 _SPILLED_SLOWDOWN = 1 / 3
 
 
@@ -77,7 +76,7 @@ class Winograd:
         # cache, unless they are too large for the part of it that a layer can count on.
         own_parts = ceil_div(plan.parts, cpu.cores)
         again = 0 if stay else (waves - own_parts) * weights
-        evicted = weights * plan.parts * cpu.vector_bytes > _LAST_CACHE_IN_L2S * cpu.l2
+        evicted = weights * plan.parts * cpu.vector_bytes > tiles.LAST_CACHE_IN_L2S * cpu.l2
         work = waves * (products + transforms + inputs + spills) + again * FAR_COST / 3
         return tiles.with_weights(cpu, work, own_parts * weights + again * evicted)
 

@@ -20,6 +20,8 @@ _MAX_PIXELS = 16
 _MAX_BLOCKS = 8
 #: Reading a vector that is not in this core's L2, in FMA issue slots.
 FAR_COST = 6.0
+#: The part of the last cache that a layer can count on, as a multiple of L2.
+LAST_CACHE_IN_L2S = 6
 
 
 class Tile(NamedTuple):
