@@ -45,6 +45,8 @@ def softmax_strategy(workload: Softmax, target: Target) -> OpStrategy:
 
 def _suits_columns(gpu: Gpu, softmax: Softmax) -> bool:
     outer, length, inner = softmax_group.sizes(softmax)
+    if not gpu.local_memory and inner == 1 and length >= 32 and length % 4 == 0:
+        return False  # The passes read such rows in vectors.
     coalesces = inner >= gpu.warp // 4 or not gpu.local_memory
     return length <= 32 or (coalesces and (length <= 128 or outer * inner >= gpu.saturation // 8))
 

@@ -53,6 +53,8 @@ def test_every_resize_mode():
         ("desktop-gpu", Softmax((1, 21, 32, 32), 1), "softmax.columns"),
         ("desktop-gpu", Softmax((1, 2, 200, 2), 2), "softmax.group"),
         ("mali", Softmax((1, 1000), 1), "softmax.passes"),
+        ("mali", Softmax((4096, 100), 1), "softmax.passes"),
+        ("mali", Softmax((4096, 10), 1), "softmax.columns"),
     ],
 )
 def test_each_shape_of_softmax_gets_its_template(preset, softmax, winner):
