@@ -63,3 +63,29 @@ def test_outputs_are_the_callers_own(tmp_path):
     model.run(*(each + 1 for each in arrays))
     del model
     assert_close(outputs, expected)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        random(5, 7)[None],
+        random(5, 7, 1).transpose(2, 0, 1),
+        random(4, 5, 7)[1::9, :, :, None],
+        np.asarray(random(1)[0]),
+        random(0, 3),
+        random(3, 4) > 0,
+        (random(3, 4) * 9).astype("int8"),
+        random(3, 4).astype("float16"),
+    ],
+    ids=lambda array: f"{array.dtype}{array.strides}",
+)
+def test_any_dtype_and_any_stride_of_a_unit_axis(array):
+    builder, x = (
+        relax.BlockBuilder(),
+        relax.Var("x", relax.TensorType(array.shape, str(array.dtype))),
+    )
+    with builder.function("main", [x]):
+        builder.emit_func_output(op.astype(x, "float64"))
+    (out,) = tvm_ext.compile(builder.get()).run(array)
+    assert out.dtype == "float64"
+    assert np.array_equal(out, array)

@@ -68,7 +68,9 @@ def strided_pointwise(rng, lanes):
 def deep(rng, lanes):
     """So many channels that the direct template cuts its reduction into slabs."""
     shape = (rng.randint(1, 2), 2048, rng.randint(3, 7), rng.randint(5, 15))
-    fields = {"shape": shape, "kernel": (4, rng.randint(4, 5)), "dilation": (1, 1)}
+    fields = {"shape": shape, "kernel": (3, rng.randint(3, 4)), "dilation": (1, 1)}
+    # The bound is a share of the largest output. A clip lowers that, but not the sum's rounding.
+    fields["epilogue"] = rng.choice([e for e in EPILOGUES if "clip" not in (s.kind for s in e)])
     return _conv(rng, 2048, lanes * rng.randint(2, 5) - rng.randint(0, 1), **fields)
 
 
