@@ -94,7 +94,9 @@ class Model:
 
     def _staged(self, position: int, array: np.ndarray) -> Any:
         """`array` itself if the kernels can read it, or else a copy in memory that is kept."""
-        if position in self._manifest.target.get("shared_inputs", ()) and array.flags.behaved:
+        # NumPy gives an empty array strides that the kernels refuse.
+        readable = array.flags.behaved and array.size
+        if readable and position in self._manifest.target.get("shared_inputs", ()):
             return tvm_ffi.from_dlpack(array)
         shape, tensor, view = self._inputs.get(position, (None, None, None))
         if shape != array.shape:

@@ -73,6 +73,7 @@ def test_outputs_are_the_callers_own(tmp_path):
         random(4, 5, 7)[1::9, :, :, None],
         np.asarray(random(1)[0]),
         random(0, 3),
+        np.zeros((2, 3, 0), "float32"),
         random(3, 4) > 0,
         (random(3, 4) * 9).astype("int8"),
         random(3, 4).astype("float16"),
