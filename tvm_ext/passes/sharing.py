@@ -1,5 +1,6 @@
 """Finds the inputs and outputs of `main` that can share their memory with the caller's arrays."""
 
+from collections import defaultdict
 from typing import Any
 
 import tvm
@@ -16,14 +17,16 @@ def accept_unaligned_inputs(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[int]]
     Kernels otherwise assume 64 bytes, which NumPy's arrays seldom have.
     """
     mod, main, positions = mod.clone(), mod["main"], []
-    values = [*(binding.value for binding in bindings(main)), main.body.body]
+    users: dict[relax.Var, list[Any]] = defaultdict(list)
+    for value in (*(binding.value for binding in bindings(main)), main.body.body):
+        for var in relax.analysis.free_vars(value):
+            users[var].append(value)
     for position, param in enumerate(main.params):
-        users = [each for each in values if _mentions(each, param)]
-        if any(op_name(each) != "relax.call_tir" for each in users):
+        if any(op_name(each) != "relax.call_tir" for each in users[param]):
             continue
         readers = [
             (call.args[0], at)
-            for call in users
+            for call in users[param]
             for at, argument in enumerate(call.args[1].fields)
             if argument.same_as(param)
         ]
@@ -32,10 +35,6 @@ def accept_unaligned_inputs(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[int]]
                 mod[callee] = _unaligned(mod[callee], at)
             positions.append(position)
     return mod, positions
-
-
-def _mentions(expr: Any, var: relax.Var) -> bool:
-    return any(var.same_as(each) for each in relax.analysis.free_vars(expr))
 
 
 def _only_loads(func: tirx.PrimFunc, at: int) -> bool:
