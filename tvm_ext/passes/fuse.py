@@ -7,7 +7,7 @@ import numpy as np
 from tvm.target import Target
 
 from tvm_ext import libraries, overrides
-from tvm_ext.passes import algebra, chains, graph, select
+from tvm_ext.passes import algebra, chains, graph, layout_search, select
 from tvm_ext.passes.graph import Anchor, Users, Value, constant
 from tvm_ext.passes.surroundings import Surroundings
 from tvm_ext.workloads import Conv2D, Dense, Relu, Step
@@ -42,6 +42,7 @@ def run(roots: list[Value], target: Target, joins_chains: bool = True) -> None:
         else:
             place = Surroundings(value, value, users, target)
             anchor.choice = select.choose(anchor.name, anchor.workload, target, place)
+    layout_search.run(roots, target)
     if joins_chains:
         chains.join(roots, target)
 
@@ -155,7 +156,7 @@ def _fuse_epilogue(layer: Value, users: Users, target: Target) -> None:
         choice = select.choose(anchor.name, workload(), target, place)
         fusable = len(select.fusable(choice.implementation, workload()).epilogue)
         # A record was measured with just the steps that its implementation fuses.
-        settled = fusable == len(links) or choice.recorded
+        settled = fusable == len(links) or choice.seconds is not None
         del links[fusable:]
         if settled:
             break

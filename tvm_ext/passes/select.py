@@ -8,7 +8,8 @@ from tvm.target import Target
 
 from tvm_ext import overrides, registry
 from tvm_ext.errors import Error, suggest
-from tvm_ext.passes.surroundings import Surroundings
+from tvm_ext.layouts import BLOCKED, PLAIN
+from tvm_ext.passes.surroundings import Surroundings, pass_seconds
 from tvm_ext.records import record, store
 from tvm_ext.registry import Implementation
 from tvm_ext.workloads import Workload
@@ -23,14 +24,30 @@ class Choice:
     alternatives: tuple[str, ...]
     #: The knobs that do not take their defaults.
     knobs: Mapping[str, Any] = field(default_factory=dict)
-    #: Whether a tuning record stands behind it.
-    recorded: bool = False
+    #: The time to expect, if a tuning record stands behind it.
+    seconds: float | None = None
 
 
 def choose(
     name: str, workload: Workload, target: Target, place: Surroundings | None = None
 ) -> Choice:
     """The implementation for the layer called `name`. Without its `place`, records are ignored."""
+    found = candidates(name, workload, target, place.arrives if place else None)
+    if not place or len(found) == 1:
+        return found[0]
+
+    def cost(choice: Choice) -> float:
+        """With what a record leaves out: conversions, and a pass for steps that are not fused."""
+        unfused = fusable(choice.implementation, workload) != workload
+        converting = place.extra_seconds(choice.implementation)
+        apart = unfused * pass_seconds(workload.out_shape, target)
+        return (choice.seconds or 0) + converting + apart
+
+    return min(found, key=cost)
+
+
+def candidates(name: str, workload: Workload, target: Target, arrives: str | None) -> list[Choice]:
+    """Those that the records have timed for an input in the layout `arrives`, or else just one."""
     offered = registry.implementations(workload, target)
     names = [each.name for each in offered]
     pinned, refusals = overrides.pins.get().get(name), registry.declined(workload, target)
@@ -48,12 +65,18 @@ def choose(
         reason = f"plevel {winner.plevel}, first by name"
     else:
         reason = f"plevel {winner.plevel} > {offered[1].plevel}"
-    choice = Choice(winner, reason, ())
-    if place:
-        choice = _by_records(choice, [winner] if pinned else offered, workload, target, place)
-    others = tuple(each for each in names if each != choice.implementation.name)
-    reasons = [choice.reason, *(f"not {each}: {why}" for each, why in refusals.items())]
-    return replace(choice, reason="; ".join(reasons), alternatives=others)
+    found = [Choice(winner, reason, ())]
+    if arrives:
+        found = _by_records(found[0], [winner] if pinned else offered, workload, target, arrives)
+    declined = "".join(f"; not {each}: {why}" for each, why in refusals.items())
+    return [
+        replace(
+            choice,
+            reason=choice.reason + declined,
+            alternatives=tuple(each for each in names if each != choice.implementation.name),
+        )
+        for choice in found
+    ]
 
 
 def fusable(implementation: Implementation, workload: Any) -> Any:
@@ -69,14 +92,19 @@ def _by_records(
     offered: Sequence[Implementation],
     workload: Workload,
     target: Target,
-    place: Surroundings,
-) -> Choice:
+    arrives: str,
+) -> list[Choice]:
     machine = record.machine(target)
+    # A layer was timed in the layout that its neighbours had before they were tuned. That time
+    # stands in for the other layout's, or its rivals would win by default. Its knobs do not.
+    layouts = [arrives, PLAIN if arrives == BLOCKED else BLOCKED] if offered[1:] else [arrives]
     for source in store.in_force(machine):
+        keys = {
+            each.name: [store.key_of(machine, each, workload, layout) for layout in layouts]
+            for each in offered
+        }
         measured = {
-            each.name: source.current(
-                store.key_of(machine, each, workload, place.arrives), store.code_hash(each)
-            )
+            each.name: source.current(max(keys[each.name], key=source.has), store.code_hash(each))
             for each in offered
         }
         if not (best := store.winners(measured)):
@@ -84,28 +112,22 @@ def _by_records(
         # A log has no case against a default that has changed since, or a user's untried override.
         usual = default.implementation
         if not measured[usual.name]:
-            if source.has(store.key_of(machine, usual, workload, place.arrives)):
-                return replace(default, reason=f"{default.reason}; {source.source} is out of date")
+            if any(map(source.has, keys[usual.name])):
+                reason = f"{default.reason}; {source.source} is out of date"
+                return [replace(default, reason=reason)]
             if not usual.is_builtin:
-                return replace(default, reason=f"{default.reason}; {source.source} never timed it")
+                reason = f"{default.reason}; {source.source} never timed it"
+                return [replace(default, reason=reason)]
 
-        costs = {
-            each: best[each.name][0] + _extra_seconds(each, workload, place)
-            for each in offered
-            if each.name in best
-        }
-        winner = min(costs, key=costs.__getitem__)
-        found = best[winner.name][1]
-        reason = f"record in {source.source}, {found.seconds * 1e6:.1f} us"
-        if default.reason == "pinned":
-            reason = f"pinned; {reason}"
-        elif best[winner.name][0] > min(seconds for seconds, _ in best.values()):
-            reason += "; fastest with conversions"
-        return Choice(winner, reason, (), {} if found.is_default else found.knobs, recorded=True)
-    return default
-
-
-def _extra_seconds(implementation: Implementation, workload: Any, place: Surroundings) -> float:
-    """What a record leaves out: layout conversions, and a pass for the steps that are not fused."""
-    unfused = fusable(implementation, workload) != workload
-    return place.extra_seconds(implementation) + unfused * place.pass_seconds(workload.out_shape)
+        choices = []
+        for each in (each for each in offered if each.name in best):
+            seconds, found = best[each.name]
+            reason = f"record in {source.source}, {found.seconds * 1e6:.1f} us"
+            if default.reason == "pinned":
+                reason = f"pinned; {reason}"
+            elif seconds > min(other for other, _ in best.values()):
+                reason += "; fastest with conversions"
+            tuned = not found.is_default and found.key == keys[each.name][0]
+            choices.append(Choice(each, reason, (), found.knobs if tuned else {}, seconds))
+        return choices
+    return [default]

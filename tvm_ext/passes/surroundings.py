@@ -11,12 +11,25 @@ from tvm_ext.layouts import ANY, BLOCKED, CHANNELS_LAST, PLAIN
 from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 
 #: The operators that keep their inputs' channels blocked.
-_FOLLOWERS = ("elementwise", "step", "concat", "pad")
+FOLLOWERS = ("elementwise", "step", "concat", "pad")
 #: One more pass over a tensor: starting a kernel, and a strided load and store on one core.
 _START_SECONDS = 3e-6
 _SECONDS_PER_VALUE = 1e-9
-#: A GPU's memory is at least this many times as fast as one core's.
-_GPU_SPEEDUP = 16
+#: A GPU's compute unit moves about this many times as much as a CPU's core.
+_GPU_SPEEDUP = 2
+
+
+def pass_seconds(shape: tuple[int, ...], target: Target) -> float:
+    """An estimate for a kernel that reads and writes a tensor of `shape` once."""
+    speedup = targets.hardware(target).cores * (_GPU_SPEEDUP if targets.is_gpu(target) else 1)
+    return _START_SECONDS + math.prod(shape) * _SECONDS_PER_VALUE / speedup
+
+
+def layouts_of(implementation: registry.Implementation, arrives: str) -> tuple[str, str]:
+    """The layouts that `implementation` reads and writes, if its input is made in `arrives`."""
+    follows = BLOCKED if arrives == BLOCKED else PLAIN
+    reads, writes = implementation.layout, implementation.out_layout
+    return follows if reads == ANY else reads, follows if writes == ANY else writes
 
 
 class Surroundings:
@@ -40,7 +53,7 @@ class Surroundings:
             made = self._neighbour(value).out_layout if value.op == "layer" else None
             if made == BLOCKED or (made == CHANNELS_LAST and value is data):
                 return str(made)
-            if made == ANY or value.op in _FOLLOWERS:
+            if made == ANY or value.op in FOLLOWERS:
                 pending += set(value.inputs) - seen
                 seen.update(value.inputs)
         return PLAIN
@@ -56,7 +69,7 @@ class Surroundings:
                     reads = self._neighbour(user).layout
                 elif user and user.op == "transpose" and user.attrs == TO_NHWC:
                     reads = CHANNELS_LAST
-                if reads != ANY and not (user and user.op in _FOLLOWERS):
+                if reads != ANY and not (user and user.op in FOLLOWERS):
                     found.add(reads)
                 elif user not in seen:
                     seen.add(user)
@@ -65,20 +78,10 @@ class Surroundings:
 
     def extra_seconds(self, implementation: registry.Implementation) -> float:
         """For the conversions that `implementation` needs here."""
-        workload = self._layer.attrs.workload
-        follows = BLOCKED if self.arrives == BLOCKED else PLAIN
-        reads, writes = (
-            follows if layout == ANY else layout
-            for layout in (implementation.layout, implementation.out_layout)
-        )
-        before = self.pass_seconds(workload.shape) if reads != self.arrives else 0.0
-        return before + len(self.wanted - {writes}) * self.pass_seconds(workload.out_shape)
-
-    def pass_seconds(self, shape: tuple[int, ...]) -> float:
-        """An estimate for a kernel that reads and writes a tensor of `shape` once."""
-        on_cpu = self._target.kind.name == "llvm"
-        speedup = targets.hardware(self._target).cores if on_cpu else _GPU_SPEEDUP
-        return _START_SECONDS + math.prod(shape) * _SECONDS_PER_VALUE / speedup
+        workload, target = self._layer.attrs.workload, self._target
+        reads, writes = layouts_of(implementation, self.arrives)
+        before = pass_seconds(workload.shape, target) if reads != self.arrives else 0.0
+        return before + len(self.wanted - {writes}) * pass_seconds(workload.out_shape, target)
 
     def _neighbour(self, value: Value) -> registry.Implementation:
         anchor = value.attrs
