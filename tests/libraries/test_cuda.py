@@ -1,5 +1,6 @@
 """The CUDA schedules and the route to cuDNN: cross-compiled, and on hardware if there is any."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from support.opencl import DeviceCase, cases
 
 import tvm_ext
 from tvm_ext import api, registry
+from tvm_ext.autotvm import cuda_replay
 from tvm_ext.relax_utils import bindings
 from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Step
 
@@ -133,6 +135,31 @@ def test_relu_keeps_a_nan(workload):
         case.arguments[0].flat[0] = np.nan
         nans = np.isnan(case.run(function, tvm.cuda())).sum()
         assert nans == (1 if isinstance(workload, Relu) else 16), case.kernel.implementation.name
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("libs", [[], ["cudnn"]])
+def test_the_timed_graph_holds_the_kernels(libs):
+    conv = Conv2D((1, 16, 12, 12), 16, (3, 3), padding=(1, 1, 1, 1))
+    found, device = cases(conv, tvm_ext.target("cuda", libs=libs)), tvm.cuda()
+    for case, function in zip(found, routes.linked(found), strict=True):
+        blank = np.full(case.kernel.out_shape, np.nan, "float32")
+        tensors = [tvm.runtime.tensor(each, device) for each in (*case.arguments, blank)]
+        with cuda_replay.captured(device, [functools.partial(function, *tensors)] * 2) as replay:
+            device.sync()
+            tensors[-1].copyfrom(blank)
+            replay(2)
+            case.check(tensors[-1].numpy())
+
+
+@needs_a_gpu
+def test_a_failed_capture_leaves_the_device_usable():
+    (case, *_), device = cases(Relu((37,)), tvm_ext.target("cuda")), tvm.cuda()
+    (function,) = routes.linked([case])
+    calls = [functools.partial(case.run, function, device)]
+    with pytest.raises(RuntimeError), cuda_replay.captured(device, calls):
+        pass
+    case.check(case.run(function, device))
 
 
 @needs_a_gpu

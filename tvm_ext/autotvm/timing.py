@@ -1,11 +1,12 @@
 """Checks built kernels and times them in turns, with the caches as a model would leave them.
 
 Within a model a layer's input is fresh, while its weights were last read a whole model ago. On
-this machine the kernel therefore cycles through copies of its weights. A board has no such loop,
-so there large weights are flushed from the caches before each run.
+this machine's CPU or CUDA device the kernel therefore cycles through copies of its weights. A board
+has no such loop, so there large weights are flushed from the CPU's caches before each run.
 """
 
 import contextlib
+import functools
 import itertools
 import secrets
 import statistics
@@ -19,7 +20,7 @@ import tvm
 from tvm.target import Target
 
 from tvm_ext import probe, targets
-from tvm_ext.autotvm import backend
+from tvm_ext.autotvm import backend, cuda_replay
 from tvm_ext.autotvm.program import Built, Check, Outcome
 from tvm_ext.errors import Error, last_line
 from tvm_ext.records.record import ErrorNo
@@ -28,6 +29,8 @@ _FLUSH = "cache_flush_cpu_non_first_arg"
 _MOST_COPIES = 256
 _MOST_COPIED_BYTES = 64 << 20
 _MOST_FLUSHED_RUNS = 10
+#: In a graph of this many calls, its own launch does not count.
+_REPLAYED_CALLS = 64
 _SHORTEST_SECONDS = 1e-9
 _SPIN_SECONDS = 0.2
 
@@ -77,11 +80,14 @@ def _run(heat: Heat, session: Any) -> list[Outcome]:
         if complaint := check.complaint([tensors[at].numpy() for at in built.outputs]):
             outcomes.append(Outcome([], ErrorNo.WRONG_ANSWER, complaint))
             continue
-        if remote or not backend.is_cpu(heat.target):
+        turn = None
+        if not remote and heat.target.kind.name in ("llvm", "cuda"):
+            calls = _with_copied_weights(built, arrays, tensors, heat.footprint)
+            way = _by_cycling if backend.is_cpu(heat.target) else _by_replay
+            turn = way(module[backend.ENTRY], calls, heat)
+        if not turn:
             cold = backend.is_cpu(heat.target) and _should_flush(built, arrays, remote)
             turn = _by_evaluator(module, device, tensors, heat, cold)
-        else:
-            turn = _by_cycling(module[backend.ENTRY], built, arrays, tensors, heat)
         outcomes.append(Outcome([]))
         turns.append((turn, outcomes[-1].costs))
     for number in range(heat.rounds * bool(turns)):
@@ -106,15 +112,39 @@ def _load(built: Built, remote: Any) -> Any:
     return module
 
 
-def _by_cycling(
-    kernel: Any, built: Built, arrays: list[np.ndarray], tensors: list[Any], heat: Heat
-) -> Callable[[], float]:
+def _with_copied_weights(
+    built: Built, arrays: list[np.ndarray], tensors: list[Any], footprint: int
+) -> list[list[Any]]:
+    """The arguments of calls whose weights together fill `footprint`."""
     size = sum(arrays[at].nbytes for at in built.weights)
-    copies = min(min(heat.footprint, _MOST_COPIED_BYTES) // size, _MOST_COPIES) if size else 1
+    copies = min(min(footprint, _MOST_COPIED_BYTES) // size, _MOST_COPIES) if size else 1
     calls = [tensors]
     for _ in range(copies - 1):
-        fresh = {at: tvm.runtime.tensor(arrays[at]) for at in built.weights}
+        fresh = {at: tvm.runtime.tensor(arrays[at], tensors[at].device) for at in built.weights}
         calls.append([fresh.get(at, tensor) for at, tensor in enumerate(tensors)])
+    return calls
+
+
+def _by_replay(kernel: Any, calls: list[list[Any]], heat: Heat) -> Callable[[], float] | None:
+    """None for a kernel that a graph cannot hold, such as one that waits for the device."""
+    device = calls[0][0].device
+    bound = [functools.partial(kernel, *arguments) for arguments in calls]
+    try:
+        with cuda_replay.captured(device, bound[:1]) as replay:
+            fitting = max(int(heat.turn_seconds / min(replay(1), replay(1)) / 2), 1)
+    except RuntimeError:
+        return None
+    length = min(fitting, max(len(bound), _REPLAYED_CALLS))
+
+    def turn() -> float:
+        chosen = list(itertools.islice(itertools.cycle(bound), length))
+        with cuda_replay.captured(device, chosen) as replay:
+            return replay(max(int(heat.turn_seconds / (replay(1) * length)), 1))
+
+    return turn
+
+
+def _by_cycling(kernel: Any, calls: list[list[Any]], heat: Heat) -> Callable[[], float]:
     if targets.libs(heat.target):
         for call in calls[1:]:
             kernel(*call)  # a library reorders the weights that it has not seen
