@@ -1,6 +1,4 @@
 // conv2d, softmax, relu and bilinear resize through cuDNN.
-//
-// Handles and descriptors are never destroyed: the driver may be gone by the time that they would.
 
 #include "cudnn.h"
 
@@ -10,7 +8,6 @@
 
 namespace {
 
-constexpr float kOne = 1, kZero = 0;
 // An algorithm that needs more than this is left out of the search.
 constexpr size_t kMostWorkspace = size_t{1} << 30;
 
@@ -26,14 +23,6 @@ const Driver& driver() {
 
 void Check(int status) {
   if (status) Fail(std::string("cuDNN failed: ") + lib().cudnnGetErrorString(status) + ".");
-}
-
-template <typename Set, typename... Values>
-Handle Make(int (*create)(Handle*), Set set, Values... values) {
-  Handle made = nullptr;
-  Check(create(&made));
-  Check(set(made, values...));
-  return made;
 }
 
 Handle Tensor(int n, int c, int h, int w, int layout = kChannelsFirst) {

@@ -1,7 +1,7 @@
 // The part of cuDNN's C interface that the route calls, and the driver's allocator.
 #pragma once
 
-#include "route.h"
+#include "descriptors.h"
 
 namespace {
 
@@ -18,7 +18,6 @@ struct Measured {
   size_t workspace;
   int determinism, math, reserved[3];
 };
-using Scalar = const float*;
 
 struct Cudnn : Library {
   Cudnn()

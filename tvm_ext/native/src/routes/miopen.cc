@@ -1,13 +1,11 @@
 // conv2d, softmax and relu through MIOpen. This follows its published header, and has only ever
 // run against the stand-in in the tests.
-//
-// Handles and descriptors are never destroyed: the driver may be gone by the time that they would.
 
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
 
-#include "route.h"
+#include "descriptors.h"
 
 namespace {
 
@@ -15,8 +13,6 @@ enum : int {
   kFloat = 1, kCrossCorrelation = 0, kRelu = 3, kSoftmax = 1, kLogSoftmax = 2, kAlongChannels = 1,
   kFft = 2, kWinograd = 3, kAlgorithms = 5,
 };
-constexpr float kOne = 1, kZero = 0;
-using Scalar = const float*;
 
 struct Measured {
   int algorithm;
@@ -59,14 +55,6 @@ const Miopen& lib() {
 
 void Check(int status) {
   if (status) Fail(std::string("MIOpen failed: ") + lib().miopenGetErrorString(status) + ".");
-}
-
-template <typename Set, typename... Values>
-Handle Make(int (*create)(Handle*), Set set, Values... values) {
-  Handle made = nullptr;
-  Check(create(&made));
-  Check(set(made, values...));
-  return made;
 }
 
 Handle Tensor(int n, int c, int h, int w) {
