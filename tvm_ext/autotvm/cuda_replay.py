@@ -7,7 +7,6 @@ about 4 us for ours and 20 to 30 us for cuDNN's.
 import contextlib
 import ctypes
 import functools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ def captured(device: Any, calls: Sequence[Callable[[], Any]]) -> Iterator[Callab
 
     The graph must not outlive this block: TVM's pool lends it scratch memory that it may free.
     """
-    stream, graph, executable = (ctypes.c_void_p() for _ in range(3))
+    stream, graph, executable, start, end = (ctypes.c_void_p() for _ in range(5))
     with contextlib.ExitStack() as stack:
         device.sync()  # This also makes it the driver's current device.
         _call("cuStreamCreate", ctypes.byref(stream), 0)
@@ -50,12 +49,18 @@ def captured(device: Any, calls: Sequence[Callable[[], Any]]) -> Iterator[Callab
         flags = ctypes.c_ulonglong(0)
         _call("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, flags)
         stack.callback(_call, "cuGraphExecDestroy", executable)
+        for event in (start, end):
+            _call("cuEventCreate", ctypes.byref(event), 0)
+            stack.callback(_call, "cuEventDestroy_v2", event)
 
         def replay(times: int) -> float:
-            start = time.perf_counter()
+            milliseconds = ctypes.c_float()
+            _call("cuEventRecord", start, stream)
             for _ in range(times):
                 _call("cuGraphLaunch", executable, stream)
-            _call("cuStreamSynchronize", stream)
-            return (time.perf_counter() - start) / (times * len(calls))
+            _call("cuEventRecord", end, stream)
+            _call("cuEventSynchronize", end)
+            _call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
+            return milliseconds.value / 1e3 / (times * len(calls))
 
         yield replay

@@ -8,6 +8,7 @@ has no such loop, so there large weights are flushed from the CPU's caches befor
 import contextlib
 import functools
 import itertools
+import math
 import secrets
 import statistics
 import time
@@ -31,6 +32,7 @@ _MOST_COPIED_BYTES = 64 << 20
 _MOST_FLUSHED_RUNS = 10
 #: In a graph of this many calls, its own launch does not count.
 _REPLAYED_CALLS = 64
+_SHORTEST_LAUNCH = 1e-6
 _SHORTEST_SECONDS = 1e-9
 _SPIN_SECONDS = 0.2
 
@@ -131,15 +133,15 @@ def _by_replay(kernel: Any, calls: list[list[Any]], heat: Heat) -> Callable[[], 
     bound = [functools.partial(kernel, *arguments) for arguments in calls]
     try:
         with cuda_replay.captured(device, bound[:1]) as replay:
-            fitting = max(int(heat.turn_seconds / min(replay(1), replay(1)) / 2), 1)
+            once = max(min(replay(1), replay(1)), _SHORTEST_LAUNCH)
     except RuntimeError:
         return None
-    length = min(fitting, max(len(bound), _REPLAYED_CALLS))
+    length = min(math.ceil(heat.turn_seconds / once / 2), max(len(bound), _REPLAYED_CALLS))
 
     def turn() -> float:
         chosen = list(itertools.islice(itertools.cycle(bound), length))
         with cuda_replay.captured(device, chosen) as replay:
-            return replay(max(int(heat.turn_seconds / (replay(1) * length)), 1))
+            return replay(math.ceil(heat.turn_seconds / max(replay(1), _SHORTEST_LAUNCH) / length))
 
     return turn
 
