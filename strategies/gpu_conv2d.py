@@ -11,7 +11,7 @@ from tvm_ext.registry import OpStrategy, register_strategy
 from tvm_ext.schedules.gpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.gpu import conv2d_direct as direct
 from tvm_ext.schedules.gpu import conv2d_transposed as transposed
-from tvm_ext.schedules.gpu import product
+from tvm_ext.schedules.gpu import product_plan
 from tvm_ext.schedules.gpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
 from tvm_ext.workloads import Conv2D
@@ -57,6 +57,6 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
 def _fastest_winograd(gpu: Gpu, conv: Conv2D) -> str | None:
     """The transform that the cost model prefers, if it prefers one to the direct algorithm."""
     sizes = direct.product_of(gpu, conv)
-    costs: dict[str | None, float] = {None: product.cost(gpu, sizes, product.best_plan(gpu, sizes))}
+    costs: dict[str | None, float] = {None: product_plan.least_cost(gpu, sizes)}
     costs |= {name: winograd.cost(gpu, conv) for name, winograd in _WINOGRADS.items()}
     return min(costs, key=costs.__getitem__)

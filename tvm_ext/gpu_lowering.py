@@ -20,6 +20,8 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
         s_tir.transform.CompactBufferAllocation(),
         s_tir.transform.UnifyThreadBinding(),
         s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.InjectSoftwarePipeline(),
+        s_tir.transform.StmtSimplify(),
         s_tir.transform.LowerOpaqueBlock(),
         # Unrolling before TVM vectorises settles every choice that depends on a place in a tile.
         tirx.transform.UnrollLoop(),

@@ -11,7 +11,7 @@ from tvm_ext.config import Config
 from tvm_ext.gpus import Gpu
 from tvm_ext.schedules.gpu import items, product
 from tvm_ext.schedules.gpu.items import ceil_div
-from tvm_ext.schedules.gpu.product import Product
+from tvm_ext.schedules.gpu.product_plan import Product
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 
@@ -28,12 +28,12 @@ def is_pointwise(conv: Conv2D) -> bool:
 
 
 def product_of(gpu: Gpu, conv: Conv2D, blocked: bool = True) -> Product:
-    """One product for each image and group."""
+    """One product for each group, over the pixels of all images."""
     chunk_size = gpu.lanes if blocked else 1
     return Product(
-        conv.shape[0] * conv.groups,
+        conv.groups,
         ceil_div(conv.out_channels // conv.groups, gpu.lanes),
-        math.prod(conv.out_shape[2:]),
+        conv.shape[0] * math.prod(conv.out_shape[2:]),
         ceil_div(conv.weight_shape[1], chunk_size),
         chunk_size,
         conv.kernel,
@@ -70,44 +70,55 @@ def flat_operands(steps: Any, operands: Sequence[te.Tensor], shape: Any) -> list
 def compute(
     cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
 ) -> te.Tensor:
-    """The product's stages, and "out"."""
+    """The product's stages, "totals" and "out"."""
     gpu, blocked = items.gpu_of(cfg), len(data.shape) == 5
     sizes, (height, width) = product_of(gpu, conv, blocked), conv.shape[2:]
-    source = layouts.reshaped(data, (sizes.batch, sizes.chunks, height * width, sizes.chunk_size))
+    images, area = conv.shape[0], math.prod(conv.out_shape[2:])
+    planes = (images, conv.groups, sizes.chunks, height * width)
+    source = layouts.reshaped(data, (*planes, sizes.chunk_size))
 
-    def read(image: Any, pixel: Any, tap_y: Any, tap_x: Any, chunk: Any, channel: Any) -> Any:
+    def read(group: Any, pixel: Any, tap_y: Any, tap_x: Any, chunk: Any, channel: Any) -> Any:
+        image, pixel = (pixel // area, pixel % area) if images > 1 else (0, pixel)
         if is_pointwise(conv):
-            value = source[image, chunk, pixel, channel]
+            value = source[image, group, chunk, pixel, channel]
         else:
             row, col = pixel // conv.out_shape[3], pixel % conv.out_shape[3]
             y = row * conv.strides[0] + tap_y * conv.dilation[0] - conv.padding[0]
             x = col * conv.strides[1] + tap_x * conv.dilation[1] - conv.padding[1]
-            value = source[image, chunk, y * width + x, channel]
+            value = source[image, group, chunk, y * width + x, channel]
             if any(conv.padding):
                 inside = tirx.all(items.within(y, height), items.within(x, width))
                 value = tirx.if_then_else(inside, value, items.ZERO)
         at = chunk * sizes.chunk_size + channel
         return items.real_lanes(value, at, conv.weight_shape[1], sizes.chunk_size)
 
-    def out_block(image: Any, block: Any) -> Any:
-        return image % conv.groups * sizes.blocks + block
+    def out_block(group: Any, block: Any) -> Any:
+        return group * sizes.blocks + block
 
     total = product.sums(cfg, sizes, read, lambda i, b, *rest: weight(out_block(i, b), *rest))
-    shape = (sizes.batch, sizes.blocks, sizes.pixels, gpu.lanes)
+    totals = te.compute((conv.groups, sizes.blocks, sizes.pixels, gpu.lanes), total, "totals")
+    shape = (images, conv.groups, sizes.blocks, area, gpu.lanes)
     flat = flat_operands(conv.epilogue, operands, shape)
 
-    def finish(image: Any, block: Any, pixel: Any, lane: Any) -> Any:
-        at, channel = (image, block, pixel, lane), out_block(image, block) * gpu.lanes + lane
-        return epilogue.apply(conv.epilogue, total(*at), flat, at, channel)
+    def finish(image: Any, group: Any, block: Any, pixel: Any, lane: Any) -> Any:
+        at, channel = (image, group, block, pixel, lane), out_block(group, block) * gpu.lanes + lane
+        value = totals[group, block, image * area + pixel, lane]
+        return epilogue.apply(conv.epilogue, value, flat, at, channel)
 
     return te.compute(shape, finish, "out")
 
 
+def _folded_loops(sch: s_tir.Schedule) -> Sequence[Any]:
+    """The epilogue joins "totals", one of whose loops walks the pixels of all images."""
+    sch.reverse_compute_inline("out")
+    return list(sch.get_loops("totals"))
+
+
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The product's schedule."""
-    product.schedule(cfg, product_of(items.gpu_of(cfg), conv), sch, sch.get_loops("out"))
+    product.schedule(cfg, product_of(items.gpu_of(cfg), conv), sch, _folded_loops(sch))
 
 
 def schedule_first_layer(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The product's schedule, for a plain input."""
-    product.schedule(cfg, product_of(items.gpu_of(cfg), conv, False), sch, sch.get_loops("out"))
+    product.schedule(cfg, product_of(items.gpu_of(cfg), conv, False), sch, _folded_loops(sch))

@@ -16,7 +16,7 @@ from tvm_ext.gpus import Gpu
 from tvm_ext.schedules.gpu import conv2d_direct as direct
 from tvm_ext.schedules.gpu import items, product
 from tvm_ext.schedules.gpu.items import ceil_div
-from tvm_ext.schedules.gpu.product import Product
+from tvm_ext.schedules.gpu.product_plan import Product
 from tvm_ext.workloads import Conv2D
 
 
@@ -34,7 +34,7 @@ def _product(gpu: Gpu, conv: Conv2D) -> Product:
     whole = direct.product_of(gpu, conv)
     return replace(
         whole,
-        batch=whole.batch * math.prod(conv.strides),
+        batch=conv.shape[0] * conv.groups * math.prod(conv.strides),
         pixels=_phase_size(conv, 0) * _phase_size(conv, 1),
         taps=tuple(map(ceil_div, conv.kernel, conv.strides)),
     )

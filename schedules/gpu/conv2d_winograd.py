@@ -10,9 +10,9 @@ from tvm_ext import epilogue, layouts
 from tvm_ext.config import Config
 from tvm_ext.gpus import Gpu
 from tvm_ext.schedules.gpu import conv2d_direct as direct
-from tvm_ext.schedules.gpu import items, product
+from tvm_ext.schedules.gpu import items, product, product_plan
 from tvm_ext.schedules.gpu.items import ceil_div
-from tvm_ext.schedules.gpu.product import Product
+from tvm_ext.schedules.gpu.product_plan import Product
 from tvm_ext.schedules.winograd import Transform, pick
 from tvm_ext.workloads import Conv2D
 
@@ -46,7 +46,7 @@ class Winograd:
         sizes = self._product(gpu, conv)
         vectors = sizes.batch * sizes.pixels * (sizes.blocks + sizes.chunks)
         moving = 2 * _TRAFFIC_COST * vectors / (gpu.cores * gpu.warp)
-        return product.cost(gpu, sizes, product.best_plan(gpu, sizes)) + moving + 2 * _LAUNCH_COST
+        return product_plan.least_cost(gpu, sizes) + moving + 2 * _LAUNCH_COST
 
     def pack(self, cfg: Config, conv: Conv2D, weight: Any) -> Any:
         """The transformed weights, as (point, block, chunk, channel in the chunk, lane)."""

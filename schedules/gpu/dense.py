@@ -9,7 +9,7 @@ from tvm_ext import epilogue, layouts
 from tvm_ext.config import Config
 from tvm_ext.schedules.gpu import items, product
 from tvm_ext.schedules.gpu.conv2d_direct import blocked_weights, flat_operands
-from tvm_ext.schedules.gpu.product import Product
+from tvm_ext.schedules.gpu.product_plan import Product
 from tvm_ext.workloads import Dense
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tvm
 from support import graphs, routes, sweep
-from support.opencl import DeviceCase, cases
+from support.opencl import DeviceCase, cases, staged_cases
 
 import tvm_ext
 from tvm_ext import api, registry
@@ -81,17 +81,18 @@ def test_cudnn_declines_what_it_would_compute_differently():
 
 @needs_a_gpu
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("knobs", ["default", "random"])
+@pytest.mark.parametrize("knobs", ["default", "random", "staged"])
 def test_the_sweep_of_our_schedules(seed, knobs):
     target = tvm_ext.target("cuda")
     drawn = [sweep.draw(kind, 4, f"{knobs} {seed}") for kind in sweep.KINDS]
-    chosen = seed if knobs == "random" else None
-    routes.check_all([case for each in drawn for case in cases(each, target, chosen)], tvm.cuda())
+    chosen = None if knobs == "default" else seed
+    make = staged_cases if knobs == "staged" else cases
+    routes.check_all([case for each in drawn for case in make(each, target, chosen)], tvm.cuda())
 
 
 @needs_a_gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("knobs", ["default", "random"])
+@pytest.mark.parametrize("knobs", ["default", "random", "staged"])
 def test_our_kernels_are_clean_under_the_sanitizer(tool, knobs):
     program = "import sys; sys.modules['torch'] = None; import pytest; sys.exit(pytest.main())"
     test = f"{__file__}::test_the_sweep_of_our_schedules[{knobs}-0]"

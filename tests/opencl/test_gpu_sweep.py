@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from support import sweep
-from support.opencl import DeviceCase, cases, check_all, local_memory
+from support.opencl import DeviceCase, cases, check_all, local_memory, staged_cases
 
 import tvm_ext
 from tvm_ext import gpus, layouts, opencl, registry, targets
-from tvm_ext.workloads import Conv2D, Relu, Resize, Softmax
+from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Softmax
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 5))]
 
@@ -28,6 +28,21 @@ def test_default_knobs(preset, seed):
 def test_random_knobs(seed):
     target = tvm_ext.target(["desktop-gpu", "mali", "adreno", "opencl"][seed % 4])
     check_all([case for each in drawn(target, 100 + seed) for case in cases(each, target, seed)])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_staged_products(seed):
+    target = tvm_ext.target(["desktop-gpu", "adreno"][seed % 2])
+    weighted = [each for each in drawn(target, 200 + seed) if isinstance(each, Conv2D | Dense)]
+    check_all([case for each in weighted for case in staged_cases(each, target, seed)])
+
+
+@pytest.mark.parametrize(("images", "staged"), [(1, False), (67, True)])
+def test_a_product_that_fills_the_device_is_staged_across_images(images, staged):
+    conv = Conv2D((images, 47, 11, 7), 127, (1, 1), epilogue=sweep.EPILOGUES[2])
+    (case,) = cases(conv, tvm_ext.target("desktop-gpu"))
+    assert case.kernel.cfg["staged"].val == staged
+    check_all([case])
 
 
 def test_every_resize_mode():

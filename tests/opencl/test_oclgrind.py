@@ -44,6 +44,10 @@ def test_nor_with_other_knobs(simulate, preset):
     assert log[:3000] == ""
 
 
+def test_nor_do_staged_products(simulate):
+    assert simulate("staged()")[1][:3000] == ""
+
+
 def test_planted_faults_are_found(simulate):
     _, log = simulate("without_barriers()", "without_the_test_for_the_tail()")
     assert "data race at local memory" in log

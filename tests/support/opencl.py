@@ -17,7 +17,7 @@ from tvm_ext.kernel import Kernel
 
 
 class DeviceCase(Case):
-    """`Case` for a GPU's target. With `rng`, each knob takes a random value."""
+    """`Case` for a GPU's target. With `rng`, the other knobs are random."""
 
     def __init__(self, implementation, workload, target, arrives="NCHW", knobs=None, rng=None):
         self.workload, self.target, gpu = workload, target, targets.hardware(target)
@@ -36,7 +36,8 @@ class DeviceCase(Case):
         if rng:
             define(None).scheduled()
             space = self.kernel.cfg.knobs
-            knobs = {name: rng.choice(knob.candidates) for name, knob in space.items()}
+            drawn = {name: rng.choice(knob.candidates) for name, knob in space.items()}
+            knobs = drawn | (knobs or {})
         self.func = define(knobs).lowered()
 
 
@@ -45,6 +46,15 @@ def cases(workload, target, seed=None):
     rng = None if seed is None else random.Random(f"{workload} {seed}")
     variants = sweep.variants(workload, target)
     return [DeviceCase(each, workload, target, arrives, rng=rng) for each, arrives in variants]
+
+
+def staged_cases(workload, target, seed):
+    """The implementations that can share their loads through local memory, doing so."""
+    found = cases(workload, target)
+    knobs = (each.kernel.cfg.knobs.get("staged") for each in found)
+    able = [each for each, it in zip(found, knobs, strict=True) if it and True in it.candidates]
+    options = {"knobs": {"staged": True}, "rng": random.Random(f"{workload} {seed}")}
+    return [DeviceCase(each.kernel.implementation, workload, target, **options) for each in able]
 
 
 def local_memory(source):

@@ -9,7 +9,7 @@ from tvm import relax
 
 import tvm_ext
 from support import graphs
-from support.opencl import DeviceCase, cases, check_all
+from support.opencl import DeviceCase, cases, check_all, staged_cases
 from tvm_ext import opencl, registry
 from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
 
@@ -40,6 +40,13 @@ def templates(preset, seed=None):
     found = [case for each in WORKLOADS for case in cases(each, tvm_ext.target(preset), seed)]
     check_all(found)
     print(*(case.kernel.implementation.name for case in found))
+
+
+def staged():
+    """The products that share their loads through local memory."""
+    target = tvm_ext.target("desktop-gpu")
+    weighted = [each for each in WORKLOADS if isinstance(each, Conv2D)]
+    check_all([case for each in weighted for case in staged_cases(each, target, 0)])
 
 
 def other_operators():
