@@ -21,6 +21,7 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
         s_tir.transform.UnifyThreadBinding(),
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.InjectSoftwarePipeline(),
+        # On the indices as the pipeline leaves them, `tirx.build` divides by zero.
         s_tir.transform.StmtSimplify(),
         s_tir.transform.LowerOpaqueBlock(),
         # Unrolling before TVM vectorises settles every choice that depends on a place in a tile.

@@ -33,11 +33,7 @@ class Kernel:
         self.implementation = implementation
         self.workload = workload
         self.cfg = cfg
-        follows = layouts.BLOCKED if arrives == layouts.BLOCKED else layouts.PLAIN
-        self.layout, self.out_layout = (
-            follows if layout == layouts.ANY else layout
-            for layout in (implementation.layout, implementation.out_layout)
-        )
+        self.layout, self.out_layout = implementation.layouts_for(arrives)
         if len(workload.shape) != 4 and {self.layout, self.out_layout} != {layouts.PLAIN}:
             raise Error(f"{implementation.name} asks for a 4-D layout, but is given {workload}.")
         lanes = cfg.hardware.lanes

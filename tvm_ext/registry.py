@@ -37,6 +37,15 @@ class Implementation:
         modules = (getattr(part, "__module__", "") for part in (self.compute, self.schedule))
         return all(str(module).startswith("tvm_ext.schedules.") for module in modules)
 
+    def layouts_for(self, arrives: str) -> tuple[str, str]:
+        """The layouts that it reads and writes, if its input is made in `arrives`."""
+        follows = layouts.BLOCKED if arrives == layouts.BLOCKED else layouts.PLAIN
+        reads, writes = (
+            follows if layout == layouts.ANY else layout
+            for layout in (self.layout, self.out_layout)
+        )
+        return reads, writes
+
 
 @dataclass(frozen=True)
 class Fallback:

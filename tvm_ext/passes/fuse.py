@@ -42,6 +42,7 @@ def run(roots: list[Value], target: Target, joins_chains: bool = True) -> None:
         else:
             place = Surroundings(value, value, users, target)
             anchor.choice = select.choose(anchor.name, anchor.workload, target, place)
+    # The choices so far were made one at a time, to settle what each layer fuses.
     layout_search.run(roots, target)
     if joins_chains:
         chains.join(roots, target)

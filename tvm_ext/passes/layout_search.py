@@ -83,7 +83,7 @@ def _ways(
         data, *others = value.inputs
         arrives = BLOCKED if data in blocked else PLAIN
         for choice in options(value, arrives):
-            reads, writes = surroundings.layouts_of(choice.implementation, arrives)
+            reads, writes = choice.implementation.layouts_for(arrives)
             yield choice, writes, [(data, reads), *((each, writes) for each in others[1:])]
         return
     made = reads = BLOCKED if blocked and value.op in surroundings.FOLLOWERS else PLAIN

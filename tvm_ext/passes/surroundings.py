@@ -25,13 +25,6 @@ def pass_seconds(shape: tuple[int, ...], target: Target) -> float:
     return _START_SECONDS + math.prod(shape) * _SECONDS_PER_VALUE / speedup
 
 
-def layouts_of(implementation: registry.Implementation, arrives: str) -> tuple[str, str]:
-    """The layouts that `implementation` reads and writes, if its input is made in `arrives`."""
-    follows = BLOCKED if arrives == BLOCKED else PLAIN
-    reads, writes = implementation.layout, implementation.out_layout
-    return follows if reads == ANY else reads, follows if writes == ANY else writes
-
-
 class Surroundings:
     """Where `layer` stands in its graph. `result` is the last value that is fused into it.
 
@@ -79,7 +72,7 @@ class Surroundings:
     def extra_seconds(self, implementation: registry.Implementation) -> float:
         """For the conversions that `implementation` needs here."""
         workload, target = self._layer.attrs.workload, self._target
-        reads, writes = layouts_of(implementation, self.arrives)
+        reads, writes = implementation.layouts_for(self.arrives)
         before = pass_seconds(workload.shape, target) if reads != self.arrives else 0.0
         return before + len(self.wanted - {writes}) * pass_seconds(workload.out_shape, target)
 
