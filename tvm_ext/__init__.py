@@ -31,6 +31,7 @@ __all__ = [
     "Model",
     "Notice",
     "OpStrategy",
+    "check",
     "compile",
     "disabled",
     "import_model",
@@ -48,7 +49,9 @@ _threads.install()
 
 
 def __getattr__(name: str) -> _Any:
-    """`tvm_ext.autotvm` is imported when it is first used."""
+    """`tvm_ext.autotvm` and `tvm_ext.check` are imported when they are first used."""
+    if name == "check":
+        return _importlib.import_module("tvm_ext.checking").check
     if name == "autotvm":
         return _importlib.import_module("tvm_ext.autotvm")
     raise AttributeError(f"module 'tvm_ext' has no attribute {name!r}")

@@ -13,7 +13,7 @@ from tvm.target import Target
 
 from tvm_ext import files, gpu_targets, layer, passes, probe, progress, saved, targets
 from tvm_ext._tvm import linking, patching, pipelines
-from tvm_ext.errors import Error, last_line, suggest
+from tvm_ext.errors import Error, gist, suggest
 from tvm_ext.model import Model
 from tvm_ext.passes import sharing
 from tvm_ext.passes.copies import HOST_INPUTS
@@ -50,7 +50,7 @@ def compile(
     name, or as the {"main": [...]} that `relax.frontend.detach_params` returns.
     """
     chosen = supported_target(target)
-    with _applying(records):
+    with applying(records):
         planned = plan(prepare(model, shapes, params, example_inputs), chosen)
     executable = planned.executable()
     twin = linking.twin(executable, planned.lowered, chosen)
@@ -59,7 +59,8 @@ def compile(
     )
 
 
-def _applying(records: Any) -> contextlib.AbstractContextManager[Any]:
+def applying(records: Any) -> contextlib.AbstractContextManager[Any]:
+    """A block in which the `records` of `compile` are in force."""
     if records is None:
         return contextlib.nullcontext()
     from tvm_ext.autotvm import apply_history_best
@@ -152,8 +153,8 @@ def plan(mod: tvm.IRModule, target: Target) -> Plan:
 def _blaming_tvm() -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError) as error:
-        raise Error(f"TVM could not compile the model: {last_line(error)}") from error
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise Error(f"TVM could not compile the model: {gist(error)}") from error
 
 
 def _bind(mod: tvm.IRModule, params: Mapping[str, Any]) -> tvm.IRModule:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tvm_ext import files
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.signature import Signature
 
 _MAGIC = (b"\x93NUMPY", b"PK")
@@ -26,7 +26,7 @@ def read_inputs(path: Path, signature: Signature) -> list[np.ndarray]:
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror or error}.") from None
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise Error(f"Cannot read {path}: {last_line(error)}", "Save plain arrays in it.") from None
+        raise Error(f"Cannot read {path}: {gist(error)}", "Save plain arrays in it.") from None
     unnamed = [f"arr_{index}" for index in range(len(named))]
     if set(named) == set(unnamed) and not set(named) & {port.name for port in signature.inputs}:
         return signature.bind([named[name] for name in unnamed], {})

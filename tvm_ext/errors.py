@@ -1,6 +1,8 @@
 """What the package tells its user: errors and notices."""
 
 import difflib
+import itertools
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -17,6 +19,8 @@ class Notice(UserWarning):
 
 
 _given: set[str] = set()
+_SCRIPT = re.compile(r"# |@[IRT]\.|with [RT]\.|for \w+(, \w+)* in ")
+_IR = re.compile(r"\s*\b(?:[RT]|ir|tirx|relax)\.[\w.]+\(")
 
 
 def notice(message: str, *, once: bool = False) -> None:
@@ -35,7 +39,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return (f"Did you mean {close[0]}? " if close else "") + f"Known: {listed or 'none'}."
 
 
-def last_line(error: BaseException) -> str:
+def gist(error: BaseException) -> str:
     """The gist of another library's exception, without its stack trace."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return lines[-1][:300] if lines else type(error).__name__
+    # TVM goes on to print the IR in question, on the same line or on those that follow.
+    prose = [
+        _IR.split(line)[0] for line in itertools.takewhile(lambda x: not _SCRIPT.match(x), lines)
+    ]
+    return next(filter(None, reversed(prose)), type(error).__name__)[:300]

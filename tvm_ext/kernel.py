@@ -10,7 +10,7 @@ from tvm import s_tir, te, tirx
 
 from tvm_ext import gpu_lowering, layouts, lowering
 from tvm_ext.config import Config
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.gpus import Gpu
 from tvm_ext.registry import Implementation
 from tvm_ext.workloads import Chain, Step, Workload, weighted
@@ -119,7 +119,7 @@ class Kernel:
         except Exception as error:
             raise Error(
                 f"The {part} of {self.implementation.name} failed on {self.workload}: "
-                f"{type(error).__name__}: {last_line(error)}"
+                f"{type(error).__name__}: {gist(error)}"
             ) from error
 
 

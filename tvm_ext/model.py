@@ -14,7 +14,7 @@ from tvm import relax
 
 from tvm_ext import explain, files, gpu_targets, libraries, probe, saved
 from tvm_ext._tvm import threads
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.layer import Layer
 from tvm_ext.native import opencl
 from tvm_ext.signature import Signature
@@ -77,8 +77,8 @@ class Model:
                 self._main = self._start()
             try:
                 result = self._main(*(self._staged(*each) for each in enumerate(arrays)))
-            except (RuntimeError, ValueError) as error:
-                raise Error(f"The model failed on these inputs: {last_line(error)}") from error
+            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+                raise Error(f"The model failed on these inputs: {gist(error)}") from error
             fresh = self._manifest.target.get("shared_outputs", ())
             return [_array(each, at in fresh) for at, each in enumerate(_leaves(result))]
 
@@ -94,8 +94,8 @@ class Model:
 
     def _staged(self, position: int, array: np.ndarray) -> Any:
         """`array` itself if the kernels can read it, or else a copy in memory that is kept."""
-        # NumPy gives an empty array strides that the kernels refuse.
-        readable = array.flags.behaved and array.size
+        # NumPy gives an empty array strides that the kernels refuse, and cannot lend bfloat16.
+        readable = array.flags.behaved and array.size and array.dtype.isbuiltin == 1
         if readable and position in self._manifest.target.get("shared_inputs", ()):
             return tvm_ffi.from_dlpack(array)
         shape, tensor, view = self._inputs.get(position, (None, None, None))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 
 
 def import_plugins(plugins: Sequence[str] | None) -> None:
@@ -23,4 +23,4 @@ def import_plugins(plugins: Sequence[str] | None) -> None:
         except Error:
             raise
         except Exception as error:
-            raise Error(f"Cannot import {plugin}: {last_line(error)}") from error
+            raise Error(f"Cannot import {plugin}: {gist(error)}") from error

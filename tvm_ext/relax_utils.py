@@ -1,6 +1,6 @@
 """Small questions about Relax expressions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -47,3 +47,28 @@ def tensor_types(ty: Any) -> list[Any]:
     if isinstance(ty, relax.TupleType):
         return [leaf for field in ty.fields for leaf in tensor_types(field)]
     return [ty]
+
+
+def outputs_of(func: relax.Function) -> list[relax.Expr]:
+    """The fields of the tuple that a function returns, or its one result."""
+    result, values = func.body.body, {each.var: each.value for each in bindings(func)}
+    found = values.get(result, result)
+    return list(found.fields) if isinstance(found, relax.Tuple) else [result]
+
+
+def returning(
+    mod: tvm.IRModule, choose: Callable[[relax.Function], Sequence[relax.Expr]]
+) -> tvm.IRModule:
+    """`mod` with a "main" that returns other values, which `choose` picks from among its own."""
+    mod = relax.transform.ToNonDataflow()(mod)
+    main = mod["main"]
+    results = list(choose(main))
+    body = relax.SeqExpr(
+        main.body.blocks, results[0] if len(results) == 1 else relax.Tuple(results)
+    )
+    builder = relax.BlockBuilder()
+    mod["main"] = relax.Function(
+        main.params, builder.normalize(body), None, main.is_pure, main.attrs
+    )
+    steps = [relax.transform.DeadCodeElimination(), relax.transform.ConvertToDataflow(1)]
+    return tvm.transform.Sequential(steps)(mod)

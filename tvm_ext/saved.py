@@ -20,7 +20,7 @@ from tvm import relax
 
 from tvm_ext import files, probe
 from tvm_ext._versions import SUPPORTED
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.signature import Port, Signature
 
 FORMAT = 1
@@ -182,4 +182,4 @@ def load_module(path: files.PathLike) -> Any:
         try:
             return tvm_ffi.load_module(str(alias))
         except (RuntimeError, ValueError) as error:
-            raise Error(f"Cannot load {path}: {last_line(error)}") from None
+            raise Error(f"Cannot load {path}: {gist(error)}") from None

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tvm.target import Target, codegen, list_tags
 
 from tvm_ext import cpu_file, gpu_targets, gpus, libraries, probe
-from tvm_ext.errors import Error, last_line, suggest
+from tvm_ext.errors import Error, gist, suggest
 from tvm_ext.gpu_targets import Placement
 from tvm_ext.gpus import Gpu
 from tvm_ext.hardware import ARCHITECTURES, KIB, PRESETS, Cpu, architecture, vector_unit
@@ -277,7 +277,7 @@ def _from_config(config: dict[str, Any]) -> Target:
     try:
         return Target(config)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise Error(f"TVM refuses the target: {last_line(error)}") from None
+        raise Error(f"TVM refuses the target: {gist(error)}") from None
 
 
 def _for_cpu(cpu: Cpu) -> Target:

@@ -12,17 +12,20 @@ from tvm_ext.config import Config
 from tvm_ext.hardware import Cpu
 from tvm_ext.lowering.tir import find, uses
 from tvm_ext.relax_utils import op_name
+from tvm_ext.schedules import inlining
 from tvm_ext.schedules.cpu import loops
 
 _MAX_UNROLL = 96
 _VECTOR_DTYPES = {"float32", "float64", "int8", "uint8", "int16", "int32", "int64"}
+#: TVM makes vectors of these, and then has no code for them.
+_SCALAR_CALLS = {"tirx.sinh", "tirx.cosh"}
 
 
 def is_schedulable(func: tirx.PrimFunc) -> bool:
     """Whether `func` is made of blocks under serial loops of known length, as TE leaves them."""
     if not isinstance(func.body, s_tir.SBlockRealize) or func.attrs.get("tirx.is_scheduled"):
         return False
-    plain = []
+    plain = [func.body.block.name_hint == "root"]  # One extern stage is the root itself.
 
     def note(loop: Any) -> None:
         untouched = loop.kind == tirx.ForKind.SERIAL and not loop.annotations
@@ -32,18 +35,13 @@ def is_schedulable(func: tirx.PrimFunc) -> bool:
         plain.extend(isinstance(value, tirx.Var | tirx.IntImm) for value in realize.iter_values)
 
     structural_walk(func.body, [(tirx.For, note), (s_tir.SBlockRealize, note_bindings)])
-    return bool(plain) and all(plain)
+    return len(plain) > 1 and all(plain)
 
 
 def schedule(cfg: Config, workload: None, sch: s_tir.Schedule) -> None:
     """Inline what is cheap to inline, then thread and vectorise each block that is left."""
-    root = sch.get_sblock("root")
-    for block in sch.get_child_blocks(root):
-        if _worth_inlining(sch, block):
-            # TVM refuses what would be wrong, and the block then runs by itself.
-            with contextlib.suppress(s_tir.ScheduleError):
-                sch.compute_inline(block)
-    for block in sch.get_child_blocks(root):
+    inlining.inline(sch, _worth_inlining)
+    for block in sch.get_child_blocks(sch.get_sblock("root")):
         with contextlib.suppress(s_tir.ScheduleError):
             _schedule_block(sch, cfg.hardware, block)
 
@@ -117,6 +115,8 @@ def _innermost(sch: s_tir.Schedule, cpu: Cpu, block: Any, loop: Any) -> tuple[in
     if len(stmt.writes) != 1 or str(stmt.writes[0].source.ty.dtype) not in _VECTOR_DTYPES:
         return 1, sch.unroll
     calls = find(stmt.body, tvm.ir.Call)
+    if _SCALAR_CALLS.intersection(map(op_name, calls)):
+        return 1, sch.unroll
     if set(_kinds(sch, block)) == {tirx.IterVar.DataPar} and all(map(_is_branch, calls)):
         # In a shuffle of data, unrolling turns branches and remainders into constants, and LLVM
         # then makes vectors of the loads and stores that are adjacent.

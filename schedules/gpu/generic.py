@@ -1,6 +1,5 @@
 """A GPU schedule for any PrimFunc that has no template: a kernel for each stage that is kept."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -10,6 +9,7 @@ from tvm_ffi import structural_walk
 
 from tvm_ext.config import Config
 from tvm_ext.gpus import Gpu
+from tvm_ext.schedules import inlining
 from tvm_ext.schedules.gpu import items
 
 #: What a size that is only known at run time counts as.
@@ -62,13 +62,8 @@ def _size(sch: s_tir.Schedule, loops: Any) -> int:
 
 def schedule(cfg: Config, workload: None, sch: s_tir.Schedule) -> None:
     """Inline what is cheap to repeat, then give each element that is left to a work-item."""
-    root = sch.get_sblock("root")
-    for block in sch.get_child_blocks(root):
-        if _worth_inlining(sch, block):
-            # TVM refuses what would be wrong, and the stage then gets its own kernel.
-            with contextlib.suppress(s_tir.ScheduleError):
-                sch.compute_inline(block)
-    for block in sch.get_child_blocks(root):
+    inlining.inline(sch, _worth_inlining)
+    for block in sch.get_child_blocks(sch.get_sblock("root")):
         _schedule_stage(sch, items.gpu_of(cfg), block)
 
 

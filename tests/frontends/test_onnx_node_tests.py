@@ -1,65 +1,72 @@
-"""ONNX's own node tests, with every input but the data frozen as an initializer."""
+"""ONNX's own node tests: each is right, or else refused for a reason that is listed here."""
 
-import importlib
-import warnings
+import random
+import re
 
 import numpy as np
-import onnx
 import pytest
-from onnx.backend.test.case import node as node_tests
+from support import node_suite
 
-import tvm_ext
 from tvm_ext import Error
-from tvm_ext.frontends import import_model
+from tvm_ext.frontends import onnx_ops
 
-# fmt: off
-OPS = (
-    "Conv", "ConvTranspose", "Softmax", "LogSoftmax", "Relu", "Resize", "Upsample", "MaxPool",
-    "AveragePool", "MaxUnpool", "BatchNormalization", "Gemm",
-)
-# fmt: on
-REFUSED = {
-    "test_batchnorm_example_training_mode": "training mode",
-    "test_batchnorm_epsilon_training_mode": "training mode",
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "disagree",
+pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.errors.Notice")
+
+CASES = {case.name: case for case in node_suite.cases()}
+# What a refusal may say, and of which cases.
+REFUSALS = {
+    "unsupported operators": "ada(grad|m)|momentum|onnx_ml|bernoulli|_?packed|det_|decoder|tfidf",
+    r"(float8\w+|float[46]e\w+|u?int[24])\b.* not supported": "cast|quantizelinear",
+    "training mode": "training",
+    "disagree": "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 }
 
 
-def collect():
-    # Importing a module generates its cases; `collect_testcases` would import all two hundred.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for op in OPS:
-            module = "batch_normalization" if op == "BatchNormalization" else op.lower()
-            importlib.import_module(f"{node_tests.__name__}.{module}")
-    return [
+def _share():
+    """Seeded: one case of each operator, all of those with schedules of ours, and a few more."""
+    ours = re.compile("(Conv|Softmax|Relu|Resize|Upsample|(Max|Average)Pool|MaxUnpool|Gemm)$")
+    plain = [
         case
-        for case in node_tests._NodeTestCases
-        if len(case.model.graph.node) == 1 and case.model.graph.node[0].op_type in OPS
+        for case in CASES.values()
+        if "expanded" not in case.name and "logcumsum" not in case.name
     ]
+    random.Random(0).shuffle(plain)
+    chosen = [*{case.op: case for case in plain}.values(), *plain[:40]]
+    return {case.name for case in (*chosen, *(case for case in plain if ours.match(case.op)))}
 
 
-CASES = collect()
+SHARE = _share()
 
 
-def test_every_operator_has_cases():
-    assert {case.model.graph.node[0].op_type for case in CASES} == set(OPS)
-    assert len(CASES) - len(REFUSED) >= 150
+def _runs():
+    for case in CASES.values():
+        for mode in case.modes:
+            in_ci = case.name in SHARE and mode != "open"
+            yield pytest.param(case.name, mode, marks=() if in_ci else pytest.mark.full)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_node(case):
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    (data, *parameters), expected = case.data_sets[0]
-    for put, value in zip(model.graph.input[1:], parameters, strict=True):
-        model.graph.initializer.append(onnx.numpy_helper.from_array(value, put.name))
-    if case.name in REFUSED:
-        with pytest.raises(Error, match=REFUSED[case.name]):
-            import_model(model)
-        return
-    outputs = tvm_ext.compile(import_model(model)).run(data)
-    assert len(outputs) == len(expected)
-    for out, ref in zip(outputs, expected, strict=True):
-        assert (out.shape, out.dtype) == (ref.shape, ref.dtype)
-        np.testing.assert_allclose(out, ref, rtol=case.rtol, atol=case.atol)
+@pytest.mark.parametrize(("name", "mode"), list(_runs()))
+def test_node(name, mode):
+    try:
+        outputs = node_suite.run(CASES[name], mode)
+    except Error as error:
+        reasons = [reason for reason, names in REFUSALS.items() if re.search(names, name)]
+        # Shapes that arrive at run time may always be refused.
+        assert mode == "open" or any(re.search(reason, str(error)) for reason in reasons), error
+    else:
+        node_suite.assert_right(CASES[name], outputs)
+
+
+def test_every_accepted_operator_is_tested():
+    """These others are in test_onnx_ops.py and test_onnx_variants.py."""
+    with_cases = {onnx_ops.name_of(case.model.graph.node[0]) for case in CASES.values()}
+    apart = re.compile("com.microsoft|.*Sequence|Optional|MaxRoiPool")
+    assert [name for name in onnx_ops.ACCEPTED - with_cases if not apart.match(name)] == []
+    assert len(CASES) > 2000
+
+
+def test_the_comparison_can_fail():
+    case = CASES["test_add"]
+    for wrong in (case.outputs[0] + 0.1, case.outputs[0].astype(np.float64)):
+        with pytest.raises(AssertionError):
+            node_suite.assert_right(case, [wrong])

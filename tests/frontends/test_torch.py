@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from support.onnx_models import normal
 from support.references import WHOLE_MODEL, assert_match, stock_tvm
+from tvm import relax
 
+import tvm_ext
 from tvm_ext import Error
 from tvm_ext.errors import Notice
 from tvm_ext.frontends import import_model
@@ -196,3 +198,116 @@ def test_tutorial(tmp_path, monkeypatch):
     assert (tmp_path / "bars.so").is_file()
     assert_match([result["probabilities"]], [result["expected"]], WHOLE_MODEL)
     assert np.mean(result["probabilities"].argmax(1) == result["labels"].numpy()) > 0.9
+
+
+class Several(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def compiled_matches(function, *arrays, **bound):
+    module = function.eval() if isinstance(function, nn.Module) else Several(function)
+    outputs = tvm_ext.compile(module, example_inputs=arrays).run(*arrays)
+    assert_match(outputs, expected(module, *arrays), **bound)
+
+
+X, ROWS, COLUMNS = normal(2, 3, 4), np.array([0, 2, 1]), np.array([3, 0, -1])
+PIXELS = np.random.default_rng(0).integers(0, 256, (2, 300), np.uint8)
+
+
+def test_negative_and_paired_indices():
+    def picks(x, i, j):
+        return x[:, -1], x[:, [0, -1]], x[:, i, j], x[i % 2, :, j], x[..., None, -3:]
+
+    compiled_matches(picks, X, ROWS, COLUMNS, bound=0)
+
+
+def test_mixed_types():
+    def mixes(p, i, x):
+        half = x.half()
+        integers = p / 255, p + p, p.cumsum(1), p.sum(), p > 0, i * 0.25, i < 1.5, i**2, i // -2
+        return *integers, torch.add(x, x, alpha=3), half * 1e-5 * 1e5, half + x, (x > 0) + (x > 1)
+
+    compiled_matches(mixes, PIXELS, ROWS, X, bound=1e-3)
+
+
+def test_grid_sample():
+    grid = np.random.default_rng(0).uniform(-1.2, 1.2, (1, 3, 4, 2)).astype("f")
+    compiled_matches(
+        lambda x, g: functional.grid_sample(x, g, align_corners=False), normal(1, 2, 5, 6), grid
+    )
+
+
+def test_norms_of_a_large_mean():
+    def norms(x):
+        return (
+            functional.group_norm(x, 2),
+            functional.instance_norm(x),
+            functional.layer_norm(x, [12]),
+        )
+
+    x = normal(1, 4, 12, 12) + 300
+    exact = [each.astype("f") for each in expected(Several(norms), x.astype("f8"))]
+    assert_match(tvm_ext.compile(Several(norms), example_inputs=x).run(x), exact)
+
+
+def test_a_none_among_the_outputs_is_left_out():
+    module = Several(lambda x: {"a": x + 1, "nothing": None, "b": x * 2})
+    compiled = tvm_ext.compile(module, example_inputs=X)
+    assert [port.name for port in compiled.signature.outputs] == ["a", "b"]
+    assert_match(compiled.run(X), [X + 1, X * 2])
+
+
+def test_masks_and_conditions():
+    def chooses(x):
+        y = x.clone()
+        y[x < 0] = 0.5
+        return y, x[x > 1], torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    compiled_matches(chooses, X)
+    compiled_matches(chooses, -X)
+
+
+def test_an_argument_that_would_be_ignored_is_refused(monkeypatch):
+    from tvm_ext.frontends.torch_ops import RULES, call
+
+    monkeypatch.setitem(RULES, "add", call.Rule(lambda x, other: x + other, "operands"))
+    compiled_matches(lambda x: x + x, X)
+    with pytest.raises(Error, match=r"add.Tensor node 'add': its argument alpha"):
+        import_model(Several(lambda x: torch.add(x, x, alpha=3)), example_inputs=X)
+
+
+def test_random_numbers_are_refused():
+    with pytest.raises(Error, match=r"unsupported operators: randn"):
+        import_model(Several(lambda x: x + torch.randn(4)), example_inputs=X)
+
+
+def test_tvms_own_function_with_symbolic_sizes_parameters_and_custom_converters():
+    from tvm.relax.frontend.torch import from_exported_program
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(4, 4)
+
+        def forward(self, x):
+            y = functional.layer_norm(self.linear(x), [4])
+            return y[:, -1].hardshrink() / x.shape[1], y[:, 1:].reshape(x.shape[0], -1), y.mean(1)
+
+    def shrink(node, importer):
+        x = importer.env[node.args[0]]
+        small = relax.op.less_equal(relax.op.abs(x), relax.const(0.5))
+        return importer.block_builder.emit(relax.op.where(small, relax.const(0.0), x))
+
+    net, sizes = Net(), {0: torch.export.Dim("n"), 1: torch.export.Dim("t", min=3)}
+    program = torch.export.export(net, (torch.from_numpy(X),), dynamic_shapes=[sizes])
+    custom = {"hardshrink.default": shrink}
+    module = from_exported_program(program, keep_params_as_input=True, custom_convert_map=custom)
+    module, params = relax.frontend.detach_params(module)
+    x = normal(3, 5, 4)
+    outputs = tvm_ext.compile(module).run(x, *(each.numpy() for each in params["main"]))
+    assert_match(outputs, expected(net, x))

@@ -81,4 +81,4 @@ def test_our_tflite_operator_names_are_tvms():
     from tvm_ext.frontends import tflite_ops
 
     known = OperatorConverter(None, None, None, relax.BlockBuilder()).convert_map
-    assert {name for name in tflite_ops.ON_REALS if name.isupper()} <= set(known)
+    assert tflite_ops.ACCEPTED - set(tflite_ops.CONVERTERS) <= set(known)

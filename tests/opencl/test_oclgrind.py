@@ -52,3 +52,9 @@ def test_planted_faults_are_found(simulate):
     _, log = simulate("without_barriers()", "without_the_test_for_the_tail()")
     assert "data race at local memory" in log
     assert "Invalid write of size 4 at global memory" in log
+
+
+def test_indices_out_of_range_stay_within_their_buffers(simulate):
+    printed, log = simulate("indices_out_of_range()")
+    assert "ScatterND" in printed
+    assert log[:3000] == ""

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import relax
 
 import tvm_ext
-from support import graphs
+from support import bad_indices, graphs
 from support.opencl import DeviceCase, cases, check_all, staged_cases
 from tvm_ext import opencl, registry
 from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
@@ -88,3 +88,12 @@ def without_barriers():
 
 def without_the_test_for_the_tail():
     planted("relu.vector", Relu((105,)), r"if \(.*\) \{", "if (1) {")
+
+
+def indices_out_of_range():
+    for name in bad_indices.MODELS:
+        proto, good = bad_indices.build(name)
+        compiled = tvm_ext.compile(proto, "opencl")
+        for value in bad_indices.VALUES:
+            compiled.run(bad_indices.spoilt(good, value))
+        print(name)

@@ -1,8 +1,9 @@
 """Rebuilding a function block by block, which `BlockBuilder` offers only under private names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import tvm
 from tvm import relax
 
 
@@ -39,3 +40,39 @@ def rebuild_dataflow(
     finally:
         builder.end_scope()
     return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+
+
+def scoped(builder: relax.BlockBuilder, emit: Callable[[], relax.Expr]) -> relax.SeqExpr:
+    """What `emit` gives the builder, and its result, as a branch that runs only when taken."""
+    builder._begin_binding_block()
+    try:
+        result = builder.emit(emit())
+    finally:
+        block = builder._end_block()
+    return relax.SeqExpr([block], result)
+
+
+def declare(
+    builder: relax.BlockBuilder, name: str, params: Sequence[relax.Var], result: relax.Type
+) -> relax.GlobalVar:
+    """A new function of the module, which its own body may call once `define` gives it one."""
+    # The builder would take an equal function for the same one.
+    attrs = tvm.ir.make_node("ir.DictAttrs", tvm_ext_name=builder.get_unique_name(name))
+    placeholder = relax.Function.create_empty(list(params), result, True, attrs)
+    return builder.add_func(placeholder, name)
+
+
+def define(
+    builder: relax.BlockBuilder,
+    var: relax.GlobalVar,
+    params: Sequence[relax.Var],
+    result: relax.Type,
+    emit: Callable[[], relax.Expr],
+) -> None:
+    """Give a declared function the body that `emit` builds."""
+    builder.begin_scope(list(params))
+    try:
+        body = builder.normalize(scoped(builder, emit))
+    finally:
+        builder.end_scope()
+    builder.update_func(var, relax.Function(list(params), body, result))

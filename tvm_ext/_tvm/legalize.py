@@ -1,7 +1,7 @@
 """Has `LegalizeOps` and `FuseTIR` note on each PrimFunc what it came from; see `origin`.
 
 Both are patched where their Python wrappers enter C++, which also covers a name that was imported
-before `tvm_ext`. Relu and clip get legalizers that keep a NaN.
+before `tvm_ext`. The operators in `ops.legalizers` get those definitions.
 """
 
 import contextlib
@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 from tvm.relax.transform import _ffi_api
 
-from tvm_ext import epilogue, origin
+from tvm_ext import origin
 from tvm_ext._tvm import patching
+from tvm_ext.ops.legalizers import LEGALIZERS
 from tvm_ext.relax_utils import bindings, op_name
 
 
@@ -23,29 +24,15 @@ def install() -> None:
     patching.wrap(_ffi_api, "FuseTIR", _fuse_tir)
 
 
-def _keeping_nan(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    data, *bounds = call.args
-    literal = all(isinstance(bound, tirx.IntImm | tirx.FloatImm) for bound in bounds)
-    if not literal or "float" not in str(data.ty.dtype):
-        return call.op.get_attr("FLegalize")(builder, call)
-    limits = [bound.value for bound in bounds] or [0]
-
-    def compute(x: te.Tensor) -> te.Tensor:
-        return te.compute(x.shape, lambda *at: epilogue.clip(x(*at), *limits))
-
-    return builder.call_te(compute, data, primfunc_name_hint="clip" if bounds else "relu")
-
-
-_LEGALIZERS = {"relax.nn.relu": _keeping_nan, "relax.clip": _keeping_nan}
-
-
 def _legalize_ops(stock: Callable[..., Any], custom: Any, *options: Any) -> Any:
     def transform(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
         notes: dict[str, dict[str, Any]] = {}
 
         def recording(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-            legalize = _LEGALIZERS.get(call.op.name) or call.op.get_attr("FLegalize")
-            result = legalize(builder, call)
+            ours = LEGALIZERS.get(call.op.name)
+            result = ours(builder, call) if ours else None
+            if result is None:
+                result = call.op.get_attr("FLegalize")(builder, call)
             if op_name(result) == "relax.call_tir":
                 with contextlib.suppress(origin.UnrecordableError):
                     notes[result.args[0].name_hint] = _note_of_call(call, result)

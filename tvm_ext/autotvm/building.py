@@ -17,7 +17,7 @@ from tvm_ext.autotvm.program import Built, Outcome, Program
 from tvm_ext.autotvm.space import ConfigSpace
 from tvm_ext.autotvm.tasks import Task
 from tvm_ext.config import InstantiationError
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.records.record import ErrorNo
 
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
@@ -56,12 +56,12 @@ def build(task: Task, knobs: Mapping[str, Any], folder: Path, known: Container[A
         # A full disk or a missing linker is no fault of the candidate, and must not mark it.
         if isinstance(error, OSError) or any(text in str(error) for text in _NO_ROOM):
             raise Error(
-                f"Cannot write to {folder.parent}: {last_line(error)}",
+                f"Cannot write to {folder.parent}: {gist(error)}",
                 "Free some space there, or set TMPDIR. The same command then resumes.",
             ) from error
         if "needs a linker" in str(error):
             raise
-        reason = _first_line(error) if isinstance(error, Error) else last_line(error)
+        reason = _first_line(error) if isinstance(error, Error) else gist(error)
         result.failure = Outcome([], ErrorNo.COMPILE_HOST, reason)
     return result
 

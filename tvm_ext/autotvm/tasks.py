@@ -16,7 +16,7 @@ from tvm_ext.autotvm.program import Check, Program, unwritten
 from tvm_ext.autotvm.space import ConfigSpace
 from tvm_ext.autotvm.templates import Template
 from tvm_ext.config import Config
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.kernel import Kernel
 from tvm_ext.passes import select
 from tvm_ext.records import store
@@ -184,7 +184,7 @@ class TemplateTask(Task):
         except Error:
             raise
         except Exception as error:
-            raise Error(f"{self} failed: {type(error).__name__}: {last_line(error)}") from error
+            raise Error(f"{self} failed: {type(error).__name__}: {gist(error)}") from error
         match made:
             case (s_tir.Schedule() as sch, tensors) if _are_tensors(tensors):
                 return cfg, sch.mod["main"], list(tensors)
@@ -214,7 +214,7 @@ class TemplateTask(Task):
                 tirx.build(te.create_prim_func(tensors), "llvm")["main"](*given)
                 expected = [given[position].numpy() for position in outputs]
         except Exception as error:
-            raise Error(f"The reference of {self} failed: {last_line(error)}") from error
+            raise Error(f"The reference of {self} failed: {gist(error)}") from error
         if len(expected) != len(outputs):
             raise Error(f"The reference of {self} must give {len(outputs)} arrays.")
         return Check([np.asarray(each, np.float64) for each in expected], self._template.tolerance)

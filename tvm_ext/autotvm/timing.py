@@ -23,7 +23,7 @@ from tvm.target import Target
 from tvm_ext import probe, targets
 from tvm_ext.autotvm import backend, cuda_replay
 from tvm_ext.autotvm.program import Built, Check, Outcome
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.records.record import ErrorNo
 
 _FLUSH = "cache_flush_cpu_non_first_arg"
@@ -58,7 +58,7 @@ def run_here(heat: Heat) -> list[Outcome]:
 
 
 def _gist(error: Exception) -> str:
-    return str(error).partition("\n")[0] if isinstance(error, Error) else last_line(error)
+    return str(error).partition("\n")[0] if isinstance(error, Error) else gist(error)
 
 
 def run_on(session: Any, heat: Heat) -> list[Outcome]:

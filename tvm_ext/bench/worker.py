@@ -9,7 +9,7 @@ import numpy as np
 
 from tvm_ext import probe
 from tvm_ext.bench.contestants import CONTESTANTS, Job, Run
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.plugins import import_plugins
 from tvm_ext.records import store
 
@@ -38,9 +38,7 @@ def serve(pipe: Connection, name: str, job: Job, inputs: list[np.ndarray]) -> No
     except (EOFError, BrokenPipeError):
         return
     except Exception as error:
-        pipe.send(
-            " ".join(str(error).splitlines()) if isinstance(error, Error) else last_line(error)
-        )
+        pipe.send(" ".join(str(error).splitlines()) if isinstance(error, Error) else gist(error))
 
 
 def _timed(run: Run, inputs: list[np.ndarray], seconds: float) -> list[float]:

@@ -12,7 +12,7 @@ from tvm_ext.boards.description import Description
 from tvm_ext.boards.process import BoardProcess, EndedError
 from tvm_ext.boards.supervisor import Board, check_key, server_program, supervise
 from tvm_ext.boards.tracker import Membership
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.native.build import LOADERS, system_libraries
 from tvm_ext.targets import hardware, target
 
@@ -56,7 +56,7 @@ def emulate(key: str, *, cpu: Any = "cortex-a72", tracker: str | None = None) ->
         try:
             process.receive(_START_SECONDS)
         except EndedError as ended:
-            raise _cannot_start(last_line(ended)) from None
+            raise _cannot_start(gist(ended)) from None
         except BaseException:
             process.close()
             raise
@@ -83,7 +83,7 @@ def _output(command: list[str]) -> str:
     except subprocess.TimeoutExpired:
         raise _cannot_start(f"no answer in {_START_SECONDS} s") from None
     if done.returncode != 0:
-        raise _cannot_start(last_line(EndedError(done.stderr)))
+        raise _cannot_start(gist(EndedError(done.stderr)))
     return done.stdout
 
 

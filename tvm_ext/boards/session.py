@@ -15,7 +15,7 @@ from tvm_ext.boards import facts
 from tvm_ext.boards.description import Description
 from tvm_ext.boards.remote_model import RemoteModel
 from tvm_ext.boards.tracker import parse_address, summary
-from tvm_ext.errors import Error, last_line, suggest
+from tvm_ext.errors import Error, gist, suggest
 from tvm_ext.files import PathLike
 from tvm_ext.gpus import Gpu
 from tvm_ext.hardware import Cpu
@@ -206,7 +206,7 @@ class Session:
         if self._uses_opencl:
             # RPC drops an error's kind. The runtime's have a cause, a build log and a remedy.
             return Error(f"On board {self.key}: {str(error).rpartition(_RPC_PREAMBLE)[2].strip()}")
-        return Error(f"Board {self.key} reported: {last_line(error)}", "The session is still open.")
+        return Error(f"Board {self.key} reported: {gist(error)}", "The session is still open.")
 
     def _answers(self) -> bool:
         try:

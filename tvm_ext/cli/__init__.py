@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tvm_ext.cli import bench, board, doctor, export, models, tune
+from tvm_ext.cli import bench, board, check, doctor, export, models, tune
 from tvm_ext.errors import Error, Notice
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("check")(check.check)
 app.command("compile")(models.compile_command)
 app.command("run")(models.run)
 app.command("explain")(models.explain)

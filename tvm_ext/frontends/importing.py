@@ -1,9 +1,11 @@
 """`import_model`: picks the frontend, and gives every module the same outward form."""
 
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import tvm
@@ -11,7 +13,7 @@ from tvm import relax
 
 from tvm_ext import zoo
 from tvm_ext._tvm.frontends import install
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.frontends import formats
 from tvm_ext.frontends.shapes import Shapes, checked
 
@@ -42,7 +44,7 @@ def import_model(
     except Exception as error:  # A malformed model can fail anywhere in TVM's frontends.
         label = model if isinstance(model, str | os.PathLike) else "the model"
         raise Error(
-            f"Cannot import {label}: {last_line(error)}",
+            f"Cannot import {label}: {gist(error)}",
             "Check that it runs in the framework that it came from.",
         ) from error
     names = {"tvm_ext.input_names": list(input_names), "tvm_ext.output_names": list(output_names)}
@@ -53,42 +55,36 @@ def import_model(
     return module
 
 
-def _dispatch(model: Any, shapes: Shapes, example_inputs: Any) -> Imported:
-    # Each frontend is imported only when needed: PyTorch alone takes seconds.
+def load(model: Any, shapes: Shapes, example_inputs: Any) -> tuple[str, Any]:
+    """The model's framework, one of "onnx", "tflite" and "torch", and the model in its terms."""
     if _is_a(model, "torch.nn", "Module") or _is_a(model, "torch.export", "ExportedProgram"):
-        from tvm_ext.frontends import torch_model
-
-        return torch_model.convert(model, shapes, example_inputs)
+        return "torch", model
     if example_inputs is not None:
         raise Error("example_inputs is only for a PyTorch module.", "Give shapes instead.")
     if zoo.is_builtin(model):
         model = zoo.build(str(model), shapes)
     if _is_a(model, "onnx", "ModelProto"):
-        from tvm_ext.frontends import onnx_model
-
-        return onnx_model.convert(model, shapes)
+        return "onnx", model
     if not isinstance(model, str | os.PathLike):
         raise Error(
             f"Cannot import a {type(model).__name__} as a model.",
             "Give a path, a built-in name, an onnx.ModelProto, an nn.Module or an ExportedProgram.",
         )
-    return _from_file(Path(model), shapes)
+    kind = formats.detect(Path(model))
+    reader = _frontend("pt2_file" if kind == "pt2" else f"{kind}_model")
+    return "torch" if kind == "pt2" else kind, reader.load(Path(model))
 
 
-def _from_file(path: Path, shapes: Shapes) -> Imported:
-    kind = formats.detect(path)
-    if kind == "onnx":
-        from tvm_ext.frontends import onnx_model
+def _dispatch(model: Any, shapes: Shapes, example_inputs: Any) -> Imported:
+    kind, loaded = load(model, shapes, example_inputs)
+    examples = [example_inputs] if kind == "torch" else []
+    imported: Imported = _frontend(f"{kind}_model").convert(loaded, shapes, *examples)
+    return imported
 
-        return onnx_model.convert(onnx_model.load(path), shapes)
-    if kind == "tflite":
-        from tvm_ext.frontends import tflite_model
 
-        return tflite_model.convert(tflite_model.load(path), shapes)
-    from tvm_ext.frontends import pt2_file
-
-    program = pt2_file.load(path)
-    return _dispatch(program, shapes, None)
+def _frontend(name: str) -> ModuleType:
+    """Each is imported only when needed: PyTorch alone takes seconds."""
+    return importlib.import_module(f"tvm_ext.frontends.{name}")
 
 
 def _is_a(value: object, module: str, name: str) -> bool:

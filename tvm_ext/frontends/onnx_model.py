@@ -1,18 +1,16 @@
 """Loads and checks an ONNX model, and hands it to TVM's frontend."""
 
-import math
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
-from tvm.relax.frontend.onnx import from_onnx
+from tvm.relax.frontend import onnx as frontend
 
-from tvm_ext.errors import Error, last_line
-from tvm_ext.frontends import formats, limits
+from tvm_ext.errors import Error, gist
+from tvm_ext.frontends import formats
 from tvm_ext.frontends.importing import Imported
+from tvm_ext.frontends.onnx_ops import stored
 from tvm_ext.frontends.shapes import Declared, Shapes, resolve
 
 
@@ -25,58 +23,30 @@ def load(path: Path) -> onnx.ModelProto:
     # The opsets follow the graph, so a file cut between two fields lacks them.
     if not model.graph.output or not model.opset_import:
         raise formats.damaged(path, "ONNX")
-    check_sizes(model.graph)
-    for tensor in _tensors(model.graph):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _read_external(tensor, path)
+    stored.check_sizes([model.graph, *model.functions])
+    for tensor in _external(model):
+        _read_external(tensor, path)
     return model
 
 
 def convert(model: onnx.ModelProto, shapes: Shapes) -> Imported:
     if not model.graph.output:
         raise Error("The ONNX model has no outputs.", "Export it again.")
-    if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in _tensors(model.graph)):
+    if _external(model):
         raise Error("The model's external data is not loaded.", "Give the model's path instead.")
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    weights = {tensor.name for tensor in model.graph.initializer}
+    weights = {tensor.name for tensor in stored.initializers(model.graph)}
     declared = {put.name: _declared(put) for put in model.graph.input if put.name not in weights}
     static = resolve(declared, shapes)
     with warnings.catch_warnings():
         # TVM warns of each name that it rewrites and of the checker's every scruple.
         warnings.filterwarnings("ignore", module=r"tvm\.")
-        module = from_onnx(model, {name: list(shape) for name, shape in static.items()})
+        module = frontend.from_onnx(model, {name: list(shape) for name, shape in static.items()})
     return Imported(module, list(declared), [output.name for output in model.graph.output])
 
 
-def check_sizes(graph: onnx.GraphProto) -> None:
-    """Refuse weights that declare more than the limits."""
-    total = 0
-    for tensor in _tensors(graph):
-        limits.check_tensor(f"Tensor {tensor.name!r}", tensor.dims)
-        total += _byte_count(tensor)
-    limits.check_model(total)
-
-
-def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph and all those nested in it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from graphs(attribute.g)
-
-
-def _tensors(outer: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    for graph in graphs(outer):
-        yield from graph.initializer
-        for node in graph.node:
-            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-
-
-def _byte_count(tensor: onnx.TensorProto) -> int:
-    """The size in memory; a type of under eight bits takes less in a file."""
-    return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    tensors = stored.tensors([model.graph, *model.functions])
+    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
 def _read_external(tensor: onnx.TensorProto, model_path: Path) -> None:
@@ -96,14 +66,15 @@ def _read_external(tensor: onnx.TensorProto, model_path: Path) -> None:
         raise Error(f"The model's external data file {location!r} is missing.", remedy)
     try:
         offset = int(entries.get("offset", 0))
-        length = min(int(entries.get("length", 0)) or _byte_count(tensor), _byte_count(tensor))
+        most = stored.byte_count(tensor)
+        length = min(int(entries.get("length", 0)) or most, most)
         if not 0 <= offset <= offset + length <= source.stat().st_size:
             raise Error(f"The external data file {location!r} is truncated.", remedy)
         with source.open("rb") as file:
             file.seek(offset)
             tensor.raw_data = file.read(length)
     except (OSError, ValueError) as error:
-        raise Error(f"Cannot read {source}: {last_line(error)}", remedy) from error
+        raise Error(f"Cannot read {source}: {gist(error)}", remedy) from error
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.frontends import formats, limits
 
 _EXECUTABLE_MEMBER = re.compile(r"/data/(aotinductor/|constants/(custom|opaque)_obj)")
@@ -31,7 +31,7 @@ def load(path: Path) -> Any:
             return torch.export.load(file)
     except Exception as error:  # PyTorch has no one exception for a bad archive.
         raise Error(
-            f"PyTorch cannot load {path}: {last_line(error)}",
+            f"PyTorch cannot load {path}: {gist(error)}",
             f"Save it again with torch.export.save from PyTorch {torch.__version__}.",
         ) from error
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 import tvm
 from tvm import relax
 
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.frontends import limits
+from tvm_ext.ops.array import emitting
 from tvm_ext.ops.tensors import NotStatic, dims, static
 
 
@@ -34,10 +35,11 @@ def refuse_unsupported(nodes_by_op: Mapping[str, list[str]]) -> None:
 
 
 @contextlib.contextmanager
-def blaming(op: str, node: str) -> Iterator[None]:
-    """Turn any failure of a converter into an `Error` that names the node."""
+def converting(builder: relax.BlockBuilder, op: str, node: str) -> Iterator[None]:
+    """Around one node's converter. Any failure becomes an `Error` that names the node."""
     try:
-        yield
+        with emitting(builder, f"{op} node {node}"):
+            yield
     except NodeError:
         raise
     except Exception as error:  # TVM's converters raise whatever comes to hand.
@@ -46,7 +48,7 @@ def blaming(op: str, node: str) -> Iterator[None]:
         elif isinstance(error, NotStatic):
             reason = "it needs sizes or parameters that are known only at run time."
         else:
-            reason = f"{last_line(error)}\nCheck the input shapes, and that the model is valid."
+            reason = f"{gist(error)}\nCheck the input shapes, and that the model is valid."
         raise NodeError(f"Cannot import {op} node {node}: {reason}") from error
 
 

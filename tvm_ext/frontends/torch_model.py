@@ -1,38 +1,54 @@
 """Exports a PyTorch module, and hands the program to TVM's frontend."""
 
+import contextlib
 import inspect
+import io
 import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export.graph_signature import OutputKind
+from tvm import relax
 from tvm.relax.frontend import torch as frontend
 
 from tvm_ext.errors import Error, suggest
 from tvm_ext.frontends import limits
 from tvm_ext.frontends.importing import Imported
 from tvm_ext.frontends.shapes import Shapes, resolve
+from tvm_ext.relax_utils import outputs_of, returning
+
+
+def exported(model: Any, shapes: Shapes, example_inputs: Any) -> Any:
+    """An `nn.Module` or an `ExportedProgram`, as a program of static shapes."""
+    if isinstance(model, torch.nn.Module):
+        return _export(model, *examples(model, shapes, example_inputs))
+    return _with_static_shapes(model, shapes)
 
 
 def convert(model: Any, shapes: Shapes, example_inputs: Any) -> Imported:
-    """`model` is an `nn.Module` or an `ExportedProgram`."""
     with warnings.catch_warnings():
         # PyTorch's exporter trips its own deprecation warnings.
         warnings.simplefilter("ignore", FutureWarning)
-        if isinstance(model, torch.nn.Module):
-            program = _export(model, *_examples(model, shapes, example_inputs))
-        else:
-            program = _with_static_shapes(model, shapes)
+        program = exported(model, shapes, example_inputs)
         weights = program.state_dict.values()
         limits.check_model(sum(weight.numel() * weight.element_size() for weight in weights))
         module = frontend.from_exported_program(program, unwrap_unit_return_tuple=True)
-    return Imported(module, list(_inputs(program)), _output_names(program))
+    names = _output_names(program)
+    results = outputs_of(module["main"])
+    if not all(isinstance(each.ty, relax.TensorType) for each in results):
+        kept = [at for at, each in enumerate(results) if isinstance(each.ty, relax.TensorType)]
+        if not kept:
+            raise Error("The model returns no tensor.")
+        module = returning(module, lambda main: [outputs_of(main)[at] for at in kept])
+        names = [names[at] for at in kept]
+    return Imported(module, list(_inputs(program)), names)
 
 
 def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        return torch.export.export(module, args, kwargs)
+        with contextlib.redirect_stderr(io.StringIO()):  # On some failures it prints its graph.
+            return torch.export.export(module, args, kwargs)
     except Exception as error:  # The module's own code runs here.
         reason = str(error).strip().partition("\n")[0][:300]
         raise Error(
@@ -41,7 +57,7 @@ def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ) from error
 
 
-def _examples(module: Any, shapes: Shapes, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def examples(module: Any, shapes: Shapes, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Positional and named inputs for `forward`: those given, or float32 ones of `shapes`."""
     if (given is None) == (not shapes):
         raise Error(
@@ -79,8 +95,8 @@ def _with_static_shapes(program: Any, shapes: Shapes) -> Any:
             )
     if all(list(static[name]) == axes for name, axes in declared.items()):
         return program
-    examples = [torch.zeros(static[name], dtype=value.dtype) for name, value in inputs.items()]
-    return _export(program.module(), *program.call_spec.in_spec.unflatten(examples))
+    zeros = [torch.zeros(static[name], dtype=value.dtype) for name, value in inputs.items()]
+    return _export(program.module(), *program.call_spec.in_spec.unflatten(zeros))
 
 
 def _inputs(program: Any) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from tvm import s_tir, tirx
 from tvm_ffi import structural_map
 
 from tvm_ext._tvm import stack
-from tvm_ext.lowering import borders, prefetching, vector_math
+from tvm_ext.lowering import bindings, borders, prefetching, vector_math
+from tvm_ext.lowering.tir import find
 from tvm_ext.relax_utils import op_name
 
 #: Buffers of up to this many bytes go on the stack, where LLVM can turn them into registers.
@@ -33,17 +34,23 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
     ):
         mod = step(mod)
     func = mod["main"]
-    rewrites = [
-        (tirx.For, borders.rewrite),
-        (tirx.AllocBuffer, _on_stack),
-        (tvm.ir.Call, _inline_math),
-    ]
-    first = [(tirx.Mul, _divide_by_sigmoids_denominator), (tirx.For, prefetching.rewrite)]
+    first: list[Any] = [(tirx.For, prefetching.rewrite)]
+    rewrites: list[Any] = [(tirx.For, borders.rewrite), (tirx.AllocBuffer, _on_stack)]
+    if not _has_emulated_floats(func):
+        first.append((tirx.Mul, _divide_by_sigmoids_denominator))
+        rewrites.append((tvm.ir.Call, _inline_math))
     body = structural_map(func.body, first)
-    func = func.with_body(structural_map(body, rewrites))
+    body = structural_map(structural_map(body, rewrites), (tirx.BufferStore, bindings.hoist))
+    func = func.with_body(body)
     if shapes:
         func = _called_with(func, shapes)
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]
+
+
+def _has_emulated_floats(func: tirx.PrimFunc) -> bool:
+    """TVM's emulation of bfloat16 and float8 overlooks the statements that bind variables."""
+    values = (value for cast in find(func.body, tirx.Cast) for value in (cast, cast.value))
+    return any(str(value.ty.dtype).startswith(("bfloat", "float8", "float4")) for value in values)
 
 
 def _inline_math(call: Any) -> Any:

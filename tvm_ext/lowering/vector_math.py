@@ -117,4 +117,18 @@ def sigmoid(value: Any) -> Any:
     return over_one_plus_exp(_real(1), value)
 
 
-REPLACEMENTS = {"tirx.exp": exp, "tirx.sigmoid": sigmoid}
+def tanh(value: Any) -> Any:
+    """2 * sigmoid(2x) - 1, but near zero, where that cancels, Lambert's continued fraction."""
+
+    def of(x: Any) -> Any:
+        def fraction(square: Any) -> Any:
+            above = (square + _real(105)) * square + _real(945)
+            return x * above / ((square * _real(15) + _real(420)) * square + _real(945))
+
+        far = over_one_plus_exp(_real(2), x * _real(2)) - _real(1)
+        return _let(x * x, lambda square: tirx.Select(square < _real(1), fraction(square), far))
+
+    return _let(value, of)
+
+
+REPLACEMENTS = {"tirx.exp": exp, "tirx.sigmoid": sigmoid, "tirx.tanh": tanh}

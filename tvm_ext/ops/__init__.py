@@ -1,1 +1,1 @@
-"""Operators that Relax lacks, as portable PrimFuncs for the frontends to emit."""
+"""What the frontends share: operators with one meaning, as Relax calls and portable PrimFuncs."""

@@ -3,49 +3,55 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import relax
 
-from tvm_ext.ops.tensors import const, dims, value_of
+from tvm_ext.errors import Error
+from tvm_ext.ops import arithmetic, indexing
+from tvm_ext.ops.array import Array, constant
+from tvm_ext.ops.tensors import static
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """real = (integer - zero) * scale, with one scale in all, or one for each index of `axis`."""
+    """real = (integer - zero) * scale.
 
-    scale: np.ndarray
-    zero: np.ndarray
+    There is one scale in all, or one for each index of `axis`, or for each `block` of its indices.
+    """
+
+    scale: Array
+    zero: Array
     axis: int = 0
+    block: int = 0
+    #: Whether ties round away from zero, and not to even.
+    ties_away: bool = False
 
-    def dequantize(self, tensor: relax.Expr) -> relax.Expr:
-        """The float32 values of an integer tensor."""
-        scale, zero = self._broadcast(tensor)
-        value = value_of(tensor)
-        if value is not None:
-            return const((value.astype(np.float32) - zero) * scale)
-        real = relax.op.astype(tensor, "float32")
-        if zero.any():
-            real = relax.op.subtract(real, const(zero))
-        return relax.op.multiply(real, const(scale))
+    def dequantize(self, x: Array) -> Array:
+        """The float32 values."""
+        scale, zero = self._spread(self.scale, x), self._spread(self.zero, x)
+        real = x.astype("float32")
+        return (real if zero.is_constant and not zero.known().any() else real - zero) * scale
 
-    def quantize(self, tensor: relax.Expr, dtype: str) -> relax.Expr:
-        """The nearest integers, ties to even, saturated."""
-        scale, zero = self._broadcast(tensor)
-        limits = np.iinfo(dtype)
+    def quantize(self, x: Array, dtype: str, limits: tuple[int, int] | None = None) -> Array:
+        """The nearest integers, held within `limits` or those of `dtype`."""
+        low, high = limits or (np.iinfo(dtype).min, np.iinfo(dtype).max)
         # The largest int32 rounds up in float32, and would then wrap.
-        top = min(limits.max, 2**31 - 128)
-        value = value_of(tensor)
-        if value is not None:
-            return const(np.clip(np.rint(value / scale) + zero, limits.min, top), dtype)
-        steps = relax.op.add(relax.op.round(relax.op.divide(tensor, const(scale))), const(zero))
-        return relax.op.astype(relax.op.clip(steps, float(limits.min), float(top)), dtype)
+        high = min(high, 2**31 - 128)
+        steps, zero = x / self._spread(self.scale, x), self._spread(self.zero, x)
+        if self.ties_away:  # The next float outwards of a tie is no tie.
+            steps *= 1 + 2**-23
+        if steps.is_constant and zero.is_constant:
+            return constant(np.clip(np.rint(steps.known()) + zero.known(), low, high), dtype)
+        return arithmetic.clip(arithmetic.rint(steps) + zero, low, high).astype(dtype)
 
-    def _broadcast(self, tensor: relax.Expr) -> tuple[np.ndarray, np.ndarray]:
-        def along_axis(values: np.ndarray) -> np.ndarray:
-            if values.size == 1:
-                return values.astype(np.float32).reshape(())
-            rank = len(dims(tensor))
-            # Converters leave a bias with the axis of its weights.
-            trailing = rank - 1 - self.axis % rank
-            return values.astype(np.float32).reshape([-1] + [1] * trailing)
-
-        return along_axis(self.scale), along_axis(self.zero)
+    def _spread(self, values: Array, x: Array) -> Array:
+        """`values` as float32 that broadcast against `x`."""
+        values = values.astype("float32")
+        if values.size == 1:
+            return values.reshape()
+        if self.block:
+            (extent,) = static([x.shape[self.axis]])
+            if values.rank != x.rank or values.shape[self.axis] != -(-extent // self.block):
+                raise Error(f"its {list(values.shape)} scales do not suit blocks of {self.block}.")
+            own = constant(np.arange(extent) // self.block)
+            return indexing.index(values, [own], x.axis(self.axis))
+        # Converters leave a bias with the axis of its weights.
+        return values.along(self.axis % x.rank, x.rank) if values.rank == 1 else values

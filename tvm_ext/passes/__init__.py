@@ -10,7 +10,7 @@ from tvm.target import Target
 from tvm_ext import origin, overrides, progress, routes, targets
 from tvm_ext._tvm import blocks
 from tvm_ext.layer import Layer
-from tvm_ext.passes import copies, fuse, graph, joining, leftovers, placement, replay
+from tvm_ext.passes import assertions, copies, fuse, graph, joining, leftovers, placement, replay
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.emit import Emitter
 from tvm_ext.passes.kernels import Kernels
@@ -26,7 +26,7 @@ def optimize(
     `open_ends` lets the inputs and outputs of a GPU's layers on the host stay in its memory.
     """
     progress.report("Simplifying the graph")
-    mod = _prepared(mod)
+    mod = _prepared(mod if targets.is_gpu(target) else assertions.enforce(mod))
     builder = relax.BlockBuilder(mod)
     anchors, kernels = Anchors(), Kernels(builder, target)
 

@@ -1,5 +1,6 @@
 """Folds and fuses what follows each convolution and dense layer, and selects implementations."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,11 @@ from tvm_ext.passes.surroundings import Surroundings
 from tvm_ext.workloads import Conv2D, Dense, Relu, Step
 
 _MAX_STEPS = 8
+#: An epilogue is one expression, and each step multiplies the work of compiling it: by as often as
+#: it holds its operand, and by more if it has an exponential, of which two must not nest.
+_GROWTH = {"relu": 2, "clip": 4, "leaky_relu": 3, "prelu": 3, "hard_swish": 5}
+_GROWTH |= {"sigmoid": 9, "silu": 9}
+_MAX_GROWTH = 80
 
 
 @dataclass(frozen=True)
@@ -110,9 +116,10 @@ def _fold_into_weights(layer: Value, users: Users) -> None:
     if (scale == 1).all() and last in (layer, *users[layer]):
         return
     by_channel = scale.astype("float32").reshape(-1, *[1] * (len(weight.shape) - 1))
-    layer.inputs = [data, constant(weight.array * by_channel)]
+    # A new value, since `layer` stands for the model's own tensor, which is no longer computed.
+    scaled = Value("layer", [data, constant(weight.array * by_channel)], layer.attrs, layer.shape)
     shift = algebra.along(constant(bias.astype("float32")), _channel_axis(layer), len(layer.shape))
-    last.become(Value("elementwise", [layer, shift], "add", layer.shape))
+    last.become(Value("elementwise", [scaled, shift], "add", layer.shape))
 
 
 def _is_plain_relu(value: Value, target: Target) -> bool:
@@ -144,6 +151,8 @@ def _fuse_epilogue(layer: Value, users: Users, target: Target) -> None:
     last = layer
     while len(links) < _MAX_STEPS and (user := _sole_user(last, users)):
         if not (link := _link(user, last, layer, target)):
+            break
+        if math.prod(_GROWTH.get(each.step.kind, 1) for each in (*links, link)) > _MAX_GROWTH:
             break
         links.append(link)
         last = user

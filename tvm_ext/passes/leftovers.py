@@ -8,13 +8,17 @@ from typing import Any
 import tvm
 from tvm import relax, s_tir, te, tirx
 from tvm.target import Target
+from tvm_ffi import structural_map
 
 from tvm_ext import overrides, progress, registry, targets
 from tvm_ext.config import Config
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 from tvm_ext.layer import Layer
 from tvm_ext.passes.kernels import OWN_KERNEL, finished
-from tvm_ext.relax_utils import bindings, is_static, op_name
+from tvm_ext.relax_utils import bindings, is_static, op_name, static_shape
+
+#: Scheduling a kernel takes time quadratic in the number of its operators.
+_MAX_FUSED = 32
 
 
 def substitute(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
@@ -42,8 +46,35 @@ def legalize(mod: tvm.IRModule) -> tvm.IRModule:
     steps = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()]
     steps.append(transform.LegalizeOps())
     if _may_fuse(mod):
-        steps += [transform.AnnotateTIROpPattern(), transform.FuseOps(2), transform.FuseTIR()]
-    return tvm.transform.Sequential([*steps, transform.RewriteDataflowReshape()])(mod)
+        steps += [transform.AnnotateTIROpPattern(), _fuse_ops, transform.FuseTIR()]
+    steps.append(transform.RewriteDataflowReshape())
+    return tvm.transform.Sequential(steps)(_without_empty_constants(mod))
+
+
+@tvm.transform.module_pass(opt_level=0)
+def _fuse_ops(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+    with tvm.transform.PassContext(config={"relax.FuseOps.max_depth": _MAX_FUSED}):
+        return relax.transform.FuseOps(2)(mod)
+
+
+def _without_empty_constants(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM cannot read one back from a saved executable."""
+
+    def made(constant: tvm.ir.GenericConst) -> relax.Expr:
+        shape = static_shape(constant.ty)
+        return relax.op.zeros(shape, constant.ty.dtype) if shape and 0 in shape else constant
+
+    changed = {
+        var: structural_map(func, (tvm.ir.GenericConst, made))
+        for var, func in mod.functions.items()
+        if isinstance(func, relax.Function)
+    }
+    if all(func.same_as(mod[var]) for var, func in changed.items()):
+        return mod
+    mod = mod.clone()
+    for var, func in changed.items():
+        mod[var] = func
+    return relax.transform.Normalize()(mod)
 
 
 def _may_fuse(mod: tvm.IRModule) -> bool:
@@ -99,6 +130,7 @@ def _generic(binding: relax.Binding, func: tirx.PrimFunc, target: Target) -> tup
     replaced = overrides.schedules.get().get(name)
     inputs = binding.value.args[1].fields
     static = is_static(binding.var.ty) and all(is_static(each.ty) for each in inputs)
+    func = func.with_body(structural_map(func.body, (tirx.AttrStmt, _without_scope_mark)))
     result, implementation = func, "tvm"
     if OWN_KERNEL in func.attrs:
         implementation, reason = str(func.attrs[OWN_KERNEL]), "the only one"
@@ -107,7 +139,7 @@ def _generic(binding: relax.Binding, func: tirx.PrimFunc, target: Target) -> tup
         try:
             (replaced or fallback.schedule)(Config(targets.hardware(target)), None, sch)
         except Exception as error:
-            raise Error(f"The schedule of {name} failed: {last_line(error)}") from error
+            raise Error(f"The schedule of {name} failed: {gist(error)}") from error
         result, implementation = finished(sch.mod["main"], targets.hardware(target)), "generic"
         if "global_symbol" in func.attrs:
             result = result.with_attr("global_symbol", func.attrs["global_symbol"])
@@ -121,6 +153,11 @@ def _generic(binding: relax.Binding, func: tirx.PrimFunc, target: Target) -> tup
     tensors = functools.partial(_tensors, func, len(inputs))
     details = {"function": name, "workload": summary}
     return result, Layer(name, None, implementation, reason, func, tensors, details)
+
+
+def _without_scope_mark(note: tirx.AttrStmt) -> tirx.Stmt:
+    """TVM's scans and scatters have a mark that its own code generator warns of."""
+    return note.body if note.attr_key == "pragma_scope" else note
 
 
 def _text(ty: Any) -> str:

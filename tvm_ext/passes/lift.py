@@ -32,6 +32,8 @@ class Graph:
 
     kept: list[Value]
     outputs: list[tuple[relax.Var, Value]]
+    #: What each of the block's variables and arguments became.
+    values: dict[relax.Expr, Value]
 
     @property
     def roots(self) -> list[Value]:
@@ -45,7 +47,7 @@ def lift(block: relax.DataflowBlock, builder: relax.BlockBuilder, anchors: Ancho
     for binding in block.bindings:
         lifter.bind(binding)
     visible = [each.var for each in block.bindings if not isinstance(each.var, relax.DataflowVar)]
-    return Graph(lifter.kept, [(var, lifter.values[var]) for var in visible])
+    return Graph(lifter.kept, [(var, lifter.values[var]) for var in visible], lifter.values)
 
 
 def _described(op: str, inputs: list[Value], attrs: Any, ty: Any) -> Value:
@@ -110,7 +112,13 @@ class _Lifter:
                     builder.emit_normalized(relax.VarBinding(var, known))
                 result = builder.emit_output(expr)
             builder.emit_func_output(result)
-        steps = [relax.transform.CanonicalizeBindings(), relax.transform.FoldConstant()]
+        transform = relax.transform
+        # FoldConstant would legalize by itself, but with TVM's own definitions.
+        steps = [
+            transform.CanonicalizeBindings(),
+            transform.LegalizeOps(),
+            transform.FoldConstant(),
+        ]
         body = tvm.transform.Sequential(steps)(builder.get())["folded"].body
         last = body.blocks[-1].bindings[-1].value if body.blocks else body.body
         return self._of(last) if isinstance(last, tvm.ir.GenericConst) else None

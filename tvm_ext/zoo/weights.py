@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tvm_ext.errors import Error, last_line
+from tvm_ext.errors import Error, gist
 
 Shape = tuple[int, ...]
 
@@ -44,7 +44,7 @@ class Pretrained:
             self._tensors = load_file(hf_hub_download(repository, "model.safetensors"))
         except Exception as error:  # The hub's errors have no common base.
             raise Error(
-                f"Cannot fetch the weights of {repository}: {last_line(error)}",
+                f"Cannot fetch the weights of {repository}: {gist(error)}",
                 f"Check the network, or use {family}, which has seeded weights.",
             ) from error
 

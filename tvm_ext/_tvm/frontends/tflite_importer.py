@@ -4,6 +4,7 @@ The patches are on the converter's class, which covers a `from_tflite` that was 
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -14,9 +15,10 @@ from tvm import relax
 
 from tvm_ext._tvm import patching
 from tvm_ext._tvm.frontends.builders import close_on_failure
-from tvm_ext.errors import Error
-from tvm_ext.frontends import limits, refusals, tflite_ops
+from tvm_ext.errors import Error, notice
+from tvm_ext.frontends import limits, provenance, refusals, tflite_ops
 from tvm_ext.frontends.tflite_ops import operator as schema
+from tvm_ext.ops.array import Array, constant
 from tvm_ext.ops.quantization import Quantization
 from tvm_ext.ops.tensors import NotStatic, const, dims, dtype_of, static, value_of
 
@@ -39,13 +41,13 @@ def _check(stock: Any, converter: Any) -> None:
         proto = graph.Operators(at)
         name = _name(converter, proto)
         tensors = [graph.Tensors(index) for index in _inputs(proto) + _outputs(proto) if index >= 0]
-        if name not in tflite_ops.CONVERTERS and name not in converter.convert_map:
+        if name not in tflite_ops.ACCEPTED:
             missing[name].append(_label(graph, at))
-        elif any(map(schema.quantization, tensors)) and not (
-            name in tflite_ops.ON_REALS or name in converter._SUPPORTED_QUANTIZED_OPS
-        ):
+        elif name not in tflite_ops.QUANTIZED and any(map(schema.is_quantized, tensors)):
             missing[f"quantized {name}"].append(_label(graph, at))
     refusals.refuse_unsupported(missing)
+    if any(graph.Tensors(index).IsVariable() for index in range(graph.TensorsLength())):
+        notice("The model's recurrent states start from zero in each run; LiteRT would keep them.")
 
 
 class _Walk:
@@ -71,8 +73,8 @@ class _Walk:
         for at in range(self._graph.OperatorsLength()):
             proto = self._graph.Operators(at)
             name = _name(self._converter, proto)
-            with refusals.blaming(name, _label(self._graph, at)):
-                if name in tflite_ops.ON_REALS or name == "SHAPE":
+            with refusals.converting(self._builder, name, _label(self._graph, at)):
+                if name in tflite_ops.QUANTIZED:
                     results = self._on_reals(name, proto)
                 else:
                     results = self._convert(name, proto)
@@ -81,33 +83,32 @@ class _Walk:
 
     def _on_reals(self, name: str, proto: tflite.Operator) -> list[relax.Expr]:
         self._reals = {}
-        for index in _inputs(proto):
-            parameters = None if index < 0 else self._input_quantization(name, proto, index)
+        for at, index in enumerate(_inputs(proto)):
+            parameters = None if index < 0 else self._input_quantization(name, proto, at)
             if parameters is not None:
-                real = parameters.dequantize(self._value(index))
-                self._reals[index] = self._builder.normalize(real)
+                self._reals[index] = parameters.dequantize(Array(self._value(index))).expr
         results = self._convert(name, proto)
         self._reals = None
         for at, tensor in enumerate(map(self._graph.Tensors, _outputs(proto))):
-            parameters, result = schema.quantization(tensor), self._builder.normalize(results[at])
-            if parameters is not None and dtype_of(result) == "float32":
-                results[at] = parameters.quantize(result, str(schema.tensor_dtype(tensor)))
+            parameters = schema.quantization(tensor)
+            if parameters is not None and dtype_of(results[at]) == "float32":
+                parameters = replace(parameters, ties_away=name == "QUANTIZE")
+                results[at] = parameters.quantize(
+                    Array(results[at]), str(schema.tensor_dtype(tensor))
+                ).expr
         return results
 
-    def _input_quantization(self, name: str, proto: Any, index: int) -> Quantization | None:
-        tensor = self._graph.Tensors(index)
-        if schema.tensor_dtype(tensor) not in ("int32", "int64"):
+    def _input_quantization(self, name: str, proto: Any, at: int) -> Quantization | None:
+        tensor = self._graph.Tensors(proto.Inputs(at))
+        if schema.tensor_dtype(tensor) not in ("int32", "int64") or name == "DEQUANTIZE":
             return schema.quantization(tensor)
         # A wide integer is a shape or an axis, unless it is a bias. That has the scale of the
         # products that it is added to, whatever its own parameters say.
-        inputs = _inputs(proto)
-        if name not in tflite_ops.WITH_BIAS or inputs.index(index) < 2:
-            return schema.quantization(tensor) if name == "DEQUANTIZE" else None
-        at = inputs.index(index)
-        factors = [schema.quantization(self._graph.Tensors(i)) for i in inputs[at - 2 : at]]
-        if factors[0] is None or factors[1] is None:
+        factors = tflite_ops.BIASES.get(name, {}).get(at, ())
+        grids = [schema.quantization(self._graph.Tensors(proto.Inputs(each))) for each in factors]
+        if not grids or grids[0] is None or grids[1] is None:
             return None
-        return Quantization(factors[0].scale * factors[1].scale, np.zeros(()))
+        return Quantization(grids[0].scale * grids[1].scale, constant(0))
 
     def _convert(self, name: str, proto: tflite.Operator) -> list[relax.Expr]:
         result = None
@@ -119,19 +120,22 @@ class _Walk:
                 result = tflite_ops.CONVERTERS[name](op)
         if result is None:
             result = self._converter.convert_map[name](op=proto)
-        if result is None or isinstance(result, list):
-            return result or []
-        result = self._builder.normalize(result)
-        count = proto.OutputsLength()
-        return [result] if count == 1 else [result[at] for at in range(count)]
+        if result is None:
+            return []
+        if isinstance(result, relax.Expr) and proto.OutputsLength() > 1:
+            result = self._builder.normalize(result)
+            result = [result[at] for at in range(proto.OutputsLength())]
+        results = result if isinstance(result, list) else [result]
+        return [x.expr if isinstance(x, Array) else self._builder.normalize(x) for x in results]
 
     def _bind(self, index: int, result: relax.Expr) -> None:
-        result = self._builder.normalize(result)
         refusals.check_result(result)
         if not isinstance(result, relax.Var | tvm.ir.GenericConst):
             result = self._builder.emit(result)
         self._values[index] = result
         self._converter.exp_tab.set_expr(schema.tensor_name(self._graph, index), result, True)
+        if self._graph._tab.Pos == self._converter.model.Subgraphs(0)._tab.Pos:
+            provenance.note(index, result)
 
     def _known(self, index: int) -> relax.Expr | None:
         """The value of a tensor that is an input or has been computed."""

@@ -5,19 +5,27 @@ import math
 import numpy as np
 import onnx
 import tvm
+from onnx.shape_inference import InferenceError
 from tvm import relax
 
+from tvm_ext.errors import Error
 from tvm_ext.frontends import limits
+from tvm_ext.frontends.onnx_ops import dtypes
 from tvm_ext.frontends.onnx_ops.node import Node
+from tvm_ext.ops import array, guards
 from tvm_ext.ops.tensors import const, dims
 
+#: These have no converter: their inputs are sizes and settings.
+ONLY_FOLDED = frozenset({"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"})
 # fmt: off
 _FOLDED = frozenset({
-    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Clip", "Concat", "ConstantOfShape", "Div",
+    "Abs", "Add", "And", "Ceil", "Clip", "Concat", "ConstantOfShape", "Div",
     "Equal", "Expand", "Flatten", "Floor", "Gather", "Greater", "GreaterOrEqual", "Less",
     "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "Range", "Reciprocal",
+    "Relu",
     "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Reshape", "Round", "ScatterND", "Slice",
-    "Split", "Sqrt", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze", "Where",
+    "Split", "Sqrt", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze", "Where", "Xor",
+    *ONLY_FOLDED,
 })
 # fmt: on
 
@@ -25,13 +33,14 @@ _FOLDED = frozenset({
 _SHAPE_SIZED = 64
 
 
-def constant(node: Node) -> relax.Expr | None:
-    """The Constant operator, in the forms that hold plain numbers."""
+def constant(node: Node) -> relax.Expr:
+    if (tensor := node.attr("value", node.attr("sparse_value"))) is not None:
+        return const(dtypes.array(tensor))
     for kind, dtype in (("float", "float32"), ("int", "int64")):
         value = node.attr(f"value_{kind}", node.attr(f"value_{kind}s"))
         if value is not None:
             return const(value, dtype)
-    return None
+    raise Error("it holds strings, which are not supported.")
 
 
 def fold(node: Node) -> list[relax.Expr] | None:
@@ -46,6 +55,8 @@ def fold(node: Node) -> list[relax.Expr] | None:
         name: node.weights[value].numpy() if value in node.weights else value.value.numpy()
         for name, value in given.items()
     }
+    if proto.op_type in ("Div", "Mod") and arrays[proto.input[1]].dtype.kind != "f":
+        guards.nonzero(array.constant(arrays[proto.input[1]]))
     for shape in _result_shapes(node, arrays):
         limits.check_tensor("its result", shape)
     from onnx.reference import ReferenceEvaluator  # Slow to import, and most models fold nothing.
@@ -55,7 +66,8 @@ def fold(node: Node) -> list[relax.Expr] | None:
         [proto], "fold", list(map(untyped, arrays)), list(map(untyped, proto.output))
     )
     try:
-        results = ReferenceEvaluator(graph, opsets={"": node.opset}).run(None, arrays)
+        with np.errstate(all="ignore"):
+            results = ReferenceEvaluator(graph, opsets={"": node.opset}).run(None, arrays)
     except (RuntimeError, TypeError):  # It lacks some old opsets; a converter may have them.
         return None
     return [const(result) for result in results]
@@ -71,18 +83,18 @@ def _result_shapes(node: Node, arrays: dict[str, np.ndarray]) -> list[list[int]]
     """The sizes that evaluation would allocate, as far as ONNX can infer them."""
     types = {
         name: onnx.helper.make_tensor_type_proto(
-            onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+            onnx.helper.np_dtype_to_tensor_dtype(each.dtype), each.shape
         )
-        for name, array in arrays.items()
+        for name, each in arrays.items()
     }
     small = {
-        name: onnx.numpy_helper.from_array(array)
-        for name, array in arrays.items()
-        if array.size <= _SHAPE_SIZED
+        name: onnx.numpy_helper.from_array(each)
+        for name, each in arrays.items()
+        if each.size <= _SHAPE_SIZED
     }
     try:
         schema = onnx.defs.get_schema(node.proto.op_type, node.opset)
         inferred = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, small)
-    except (onnx.defs.SchemaError, onnx.checker.ValidationError):
+    except (onnx.defs.SchemaError, onnx.checker.ValidationError, InferenceError):
         return []
     return [[dim.dim_value for dim in kind.tensor_type.shape.dim] for kind in inferred.values()]

@@ -1,56 +1,28 @@
-"""Activations, normalisation and arithmetic."""
+"""Softmax, dropout and products of matrices."""
 
 import math
-from typing import Any
 
-import numpy as np
 from tvm import relax
 
+from tvm_ext.errors import Error
 from tvm_ext.frontends.onnx_ops.node import Converter, Node
 from tvm_ext.frontends.refusals import training_mode
-from tvm_ext.ops import tensors
-from tvm_ext.ops.tensors import cast, const, dims, dtype_of, reshape, static
+from tvm_ext.ops import guards
+from tvm_ext.ops.array import Array, call, full, iota, where
+from tvm_ext.ops.einsum import einsum
+from tvm_ext.ops.tensors import const, dims, dtype_of, static
 
 
-def batch_norm(node: Node) -> relax.Expr:
-    # Before opset 14, asking for the running statistics is what selects training.
-    if node.attr("training_mode") or any(node.proto.output[1:]):
-        raise training_mode()
-    dtype, epsilon = dtype_of(node.data), node.attr("epsilon", 1e-5)
-    gamma, beta, mean, variance = (cast(weight, dtype) for weight in node.inputs[1:5])
-    if len(dims(node.inputs[1])) == 1:
-        normalized = relax.op.nn.batch_norm(
-            node.data, gamma, beta, mean, variance, axis=1, epsilon=epsilon, training=False
-        )
-        return relax.TupleGetItem(node.emit(normalized), 0)
-    # With spatial=0, old opsets keep statistics for each position.
-    scale = relax.op.divide(gamma, relax.op.sqrt(relax.op.add(variance, const(epsilon, dtype))))
-    return relax.op.add(relax.op.multiply(relax.op.subtract(node.data, mean), scale), beta)
-
-
-def dropout(node: Node) -> list[relax.Expr]:
-    if node.constant(2, False) and node.constant(1, 0.5) != 0:
-        raise training_mode()
-    if not node.wants(1):
-        return [node.data]
-    return [node.data, relax.op.ones(dims(node.data), "bool")]
-
-
-def clip(node: Node) -> relax.Expr | None:
-    if "float" not in dtype_of(node.data):
-        return None
-    low = np.asarray(node.attr("min", node.constant(1, -math.inf))).item()
-    high = np.asarray(node.attr("max", node.constant(2, math.inf))).item()
-    if not low <= high:
-        return None
-    return relax.op.clip(node.data, float(low), float(high))
-
-
-def prelu(node: Node) -> relax.Expr:
-    slope, shape = node.inputs[1], dims(node.data)
-    if node.opset < 7 and len(shape) > 2 and dims(slope) == shape[1:2]:
-        slope = node.builder.normalize(reshape(slope, [-1] + [1] * (len(shape) - 2)))
-    return tensors.prelu(node.data, slope)
+def dropout(node: Node) -> list[Array]:
+    x, ratio, training = node.array(), node.optional(1), node.optional(2)
+    if training is not None:
+        drops = training if ratio is None else training & ratio.differs(0)
+        if not drops.is_constant:
+            complaint = "training mode was asked for, and only inference is supported"
+            x = where(guards.requiring(~drops, complaint) > 0, x, 0)
+        elif drops.known():
+            raise training_mode()
+    return [x, full(x.shape, True, "bool")] if node.wants(1) else [x]
 
 
 def softmax(node: Node) -> relax.Expr:
@@ -81,46 +53,53 @@ def _double_log_softmax(data: relax.Expr, axis: int) -> relax.Expr:
     return shifted - relax.op.where(relax.op.less(rest, small), series, relax.op.log(one + rest))
 
 
-def gemm(node: Node) -> relax.Expr:
-    left, right = node.inputs[:2]
-    rank = len(dims(left))
-    if node.attr("transA") and rank > 1:
-        left = tensors.transpose(left, [*range(rank - 2), rank - 1, rank - 2])
-    if node.attr("transB"):
-        right = tensors.transpose(right, [1, 0])
-    product = _scaled(node.emit(relax.op.matmul(left, right)), node.attr("alpha", 1.0))
-    bias, beta = node.input(2), node.attr("beta", 1.0)
-    return product if bias is None or beta == 0 else relax.op.add(product, _scaled(bias, beta))
+def gemm(node: Node) -> Array:
+    left, right, bias = node.array(), node.array(1), node.optional(2)
+    alpha, beta = node.attr("alpha", 1.0), node.attr("beta", 1.0)
+    if node.attr("transA") and left.rank > 1:
+        left = left.moveaxis(-1, -2)
+    product = left @ (right.transpose(1, 0) if node.attr("transB") else right)
+    result = _scaled(product, alpha)
+    return result if bias is None or beta == 0 else result + _scaled(bias, beta)
 
 
-def _scaled(tensor: relax.Expr, factor: float) -> relax.Expr:
-    return tensor if factor == 1 else relax.op.multiply(tensor, const(factor, dtype_of(tensor)))
+def _scaled(x: Array, factor: float) -> Array:
+    if not x.is_float and factor % 1:
+        raise Error(f"it scales integers by {factor}.")
+    return x if factor == 1 else x * factor
 
 
-def _aligned_at_axis(operator: Any) -> Converter:
-    """Before opset 7, `axis` says where the second operand lines up with the first."""
+def attention(node: Node) -> Array:
+    """ONNX Runtime's own, which also projects its input."""
+    x, weight, bias, mask, extra = node.array(), node.array(1), *map(node.optional, (2, 3, 5))
+    cached = node.input(4) is not None or node.wants(1)
+    if cached or node.attr("do_rotary") or (mask and mask.rank not in (2, 3)):
+        raise Error("past states, rotary embedding and masks of lengths are not supported.")
+    (batch, length, _), heads = x.shape, node.attr("num_heads")
+    packed = x @ weight if bias is None else x @ weight + bias
+    sizes = node.attr("qkv_hidden_sizes") or [weight.shape[1] // 3] * 3
+    query, key, value = (
+        part.reshape(batch, length, heads, size // heads).transpose(0, 2, 1, 3)
+        for part, size in zip(packed.split(2, sizes), sizes, strict=True)
+    )
+    scores = query @ key.moveaxis(3, 2) * (node.attr("scale") or (sizes[0] // heads) ** -0.5)
+    if mask is not None:
+        hidden = (mask <= 0).reshape(batch, 1, 1 if mask.rank == 2 else length, length)
+        scores += hidden.astype(x.dtype) * node.attr("mask_filter_value", -10000.0)
+    scores = scores if extra is None else scores + extra
+    if node.attr("unidirectional"):
+        scores = where(iota(length) <= iota(length).unsqueeze(1), scores, -math.inf)
+    mixed = call(relax.op.nn.softmax, scores) @ value
+    return mixed.transpose(0, 2, 1, 3).reshape(batch, length, sizes[2])
 
-    def convert(node: Node) -> relax.Expr | None:
-        if node.attr("axis") is None or not node.attr("broadcast"):
-            return None
-        rank, shape = len(dims(node.data)), dims(node.inputs[1])
-        trailing = rank - range(rank)[node.attr("axis")] - len(shape)
-        return operator(node.data, reshape(node.inputs[1], [*shape] + [1] * trailing))
 
-    return convert
-
-
-CONVERTERS: dict[str, Converter] = {
-    "Add": _aligned_at_axis(relax.op.add),
-    "BatchNormalization": batch_norm,
-    "Clip": clip,
-    "Div": _aligned_at_axis(relax.op.divide),
-    "Dropout": dropout,
+#: These work half floats out in float32.
+FUNCTIONS: dict[str, Converter] = {
+    "com.microsoft.Attention": attention,
+    "Einsum": lambda node: einsum(node.attr("equation"), node.arrays),
     "Gemm": gemm,
     "LogSoftmax": softmax,
-    "Mul": _aligned_at_axis(relax.op.multiply),
-    "Pow": _aligned_at_axis(relax.op.power),
-    "PRelu": prelu,
+    "MatMul": lambda node: node.array() @ node.array(1),
     "Softmax": softmax,
-    "Sub": _aligned_at_axis(relax.op.subtract),
 }
+CONVERTERS: dict[str, Converter] = {"Dropout": dropout}

@@ -1,13 +1,28 @@
 """Operators that read shapes or move elements."""
 
+import contextlib
+import itertools
 import math
 
 import numpy as np
 from tvm import relax
 
 from tvm_ext.errors import Error
+from tvm_ext.frontends.onnx_ops import dtypes
 from tvm_ext.frontends.onnx_ops.node import Converter, Node
-from tvm_ext.ops.tensors import const, dims, dtype_of, pad_or_crop, static
+from tvm_ext.ops import indexing, padding, selection
+from tvm_ext.ops.array import (
+    Array,
+    broadcast_shape,
+    compute,
+    concat,
+    constant,
+    element,
+    iota,
+    same,
+    where,
+)
+from tvm_ext.ops.tensors import NotStatic, const, dims, static
 
 
 def shape(node: Node) -> relax.Expr:
@@ -30,6 +45,8 @@ def reshape(node: Node) -> relax.Expr:
             f"it cannot reshape {list(old)} to {wanted}.",
             "If you changed the input shapes, export the model again with the new ones.",
         )
+    if 0 in new:  # To Relax, a 0 means the old size.
+        return const(np.zeros(new), node.array().dtype)
     return relax.op.reshape(node.data, relax.ShapeExpr(new))
 
 
@@ -52,40 +69,122 @@ def slice_(node: Node) -> relax.Expr:
     return relax.op.strided_slice(node.data, axes, begin, end, steps)
 
 
-def pad(node: Node) -> relax.Expr | None:
-    sizes = dims(node.data)
+def pad(node: Node) -> Array:
+    x, filler = node.array(), node.optional(2)
     pads = node.attr("paddings") or node.integers("pads", 1) or []
-    axes = node.integers("axes", 3) or list(range(len(sizes)))
-    margins = [(0, 0)] * len(sizes)
+    axes = node.integers("axes", 3) or list(range(x.rank))
+    margins = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         margins[axis] = (before, after)
     mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
-    if mode == "constant":
-        value = np.asarray(node.attr("value", node.constant(2, 0))).item()
-        if "float" not in dtype_of(node.data) and abs(value) > 2**24:
-            return None  # Relax holds the value as a float.
-        return pad_or_crop(node.builder, node.data, margins, float(value))
-    data = node.data
-    for axis, (before, after) in enumerate(margins):
-        if before or after:
-            (extent,) = static([sizes[axis]])
-            kept = np.arange(max(-before, 0), extent + min(after, 0))
-            source = np.pad(kept, (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-            data = relax.op.take(data, const(source, "int64"), axis)
-    return data
+    if mode != "constant":
+        return padding.repeating(x, margins, mode)
+    empty = filler is None or filler.is_empty
+    return padding.filled(x, margins, x.like(node.attr("value", 0) if empty else filler))
 
 
-def concat(node: Node) -> relax.Expr | None:
-    if node.opset >= 4:
-        return None
-    return relax.op.concat(list(node.inputs), node.attr("axis", 1))
+def expand(node: Node) -> Array:
+    x = node.array()
+    with contextlib.suppress(NotStatic):
+        return x.broadcast_to(broadcast_shape(x.shape, node.integers("shape", 1) or []))
+    # TVM's converter would cut an axis down to a size of 1 that arrives at run time.
+    wanted = selection.sizes_of(node.array(1).maximum(0))
+    pairs = itertools.zip_longest(x.shape[::-1], wanted[::-1], fillvalue=1)
+    sizes = [new if same([old], [1]) else old for old, new in pairs][::-1]
+    return compute("expand", sizes, lambda at, source: element(source, at), x)
+
+
+def flatten(node: Node) -> Array:
+    x, axis = node.array(), node.attr("axis", 1)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def squeeze(node: Node) -> Array:
+    x, axes = node.array(), node.integers("axes", 1)
+    if axes is None:
+        return x.reshape(*(size for size in static(x.shape) if size != 1))
+    if any(isinstance(x.shape[axis], int) and x.shape[axis] != 1 for axis in axes):
+        raise Error(f"it cannot drop the axes {axes} of shape {list(x.shape)}.")
+    return x.squeeze(*axes)
+
+
+def unsqueeze(node: Node) -> Array:
+    x, axes = node.array(), node.integers("axes", 1) or []
+    for axis in sorted(range(x.rank + len(axes))[axis] for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def transpose(node: Node) -> Array:
+    return node.array().transpose(*node.attr("perm", range(node.array().rank)[::-1]))
+
+
+def split(node: Node) -> list[Array]:
+    x, axis, count = node.array(), node.attr("axis", 0), len(node.proto.output)
+    (extent,) = static([x.shape[axis]])
+    step = -(-extent // count)
+    even = [min(step, max(extent - at * step, 0)) for at in range(count)]
+    return x.split(axis, node.integers("split", 1) or even)
+
+
+def depth_to_space(node: Node) -> Array:
+    (n, channels, height, width), side = node.array().shape, node.attr("blocksize")
+    depth = channels // side**2
+    if node.choice("mode", "DCR", "CRD") == "DCR":
+        blocks = (
+            node.array().reshape(n, side, side, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
+        )
+    else:
+        blocks = (
+            node.array().reshape(n, depth, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
+        )
+    return blocks.reshape(n, depth, height * side, width * side)
+
+
+def space_to_depth(node: Node) -> Array:
+    (n, channels, height, width), side = node.array().shape, node.attr("blocksize")
+    blocks = node.array().reshape(n, channels, height // side, side, width // side, side)
+    order = (3, 5, 1) if node.choice("mode", "DCR", "CRD") == "DCR" else (1, 3, 5)
+    return blocks.transpose(0, *order, 2, 4).reshape(
+        n, channels * side**2, height // side, width // side
+    )
+
+
+def trilu(node: Node) -> Array:
+    x, diagonal = node.array(), node.optional(1)
+    offsets = iota(x.shape[-1]) - iota(x.shape[-2]).unsqueeze(1)
+    limit = 0 if diagonal is None else diagonal.reshape()
+    return where(offsets >= limit if node.attr("upper", 1) else offsets <= limit, x, 0)
+
+
+def eye_like(node: Node) -> Array:
+    x, kind = node.array(), node.attr("dtype")
+    ones = np.eye(*static(x.shape), node.attr("k", 0))
+    return constant(ones, dtypes.dtype(kind) if kind else x.dtype)
+
+
+def has_element(node: Node) -> Array | None:
+    return None if node.input(0) is not None else constant(False)
 
 
 CONVERTERS: dict[str, Converter] = {
-    "Concat": concat,
+    "Concat": lambda node: concat(node.arrays, node.attr("axis", 1)),
+    "DepthToSpace": depth_to_space,
+    "Expand": expand,
+    "EyeLike": eye_like,
+    "Flatten": flatten,
+    "Identity": lambda node: [node.data],
+    "OptionalHasElement": has_element,
     "Pad": pad,
     "Reshape": reshape,
     "Shape": shape,
     "Size": size,
     "Slice": slice_,
+    "SpaceToDepth": space_to_depth,
+    "Split": split,
+    "Squeeze": squeeze,
+    "Tile": lambda node: indexing.tile(node.array(), node.integers("repeats", 1) or []),
+    "Transpose": transpose,
+    "Trilu": trilu,
+    "Unsqueeze": unsqueeze,
 }

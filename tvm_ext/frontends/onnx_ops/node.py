@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import onnx
 from tvm import relax
 
 from tvm_ext.errors import Error
+from tvm_ext.ops.array import Array
 from tvm_ext.ops.tensors import NotStatic, value_of
 
 
@@ -22,6 +23,8 @@ class Node:
     opset: int
     inputs: Sequence[Any]
     weights: Mapping[relax.Var, Any]
+    #: The ONNX types of the tensors, by name, that are held in a wider one, such as int4 in int8.
+    narrow: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def data(self) -> relax.Expr:
@@ -31,6 +34,20 @@ class Node:
     def input(self, number: int) -> relax.Expr | None:
         """An optional input."""
         return self.inputs[number] if number < len(self.inputs) else None
+
+    def array(self, number: int = 0) -> Array:
+        given = self.input(number)
+        if given is None:
+            raise Error(f"its input {number} is missing.")
+        return Array(given)
+
+    def optional(self, number: int) -> Array | None:
+        return None if self.input(number) is None else self.array(number)
+
+    @property
+    def arrays(self) -> list[Array]:
+        """All the inputs."""
+        return [self.array(number) for number in range(len(self.inputs))]
 
     def constant(self, number: int, default: Any = None) -> Any:
         """An input as an array, or `default` where it is omitted or empty."""
@@ -61,6 +78,13 @@ class Node:
         values = self.attr(name, self.constant(number))
         return None if values is None else [int(value) for value in np.ravel(values)]
 
+    def integer(self, name: str, number: int, default: int | None = None) -> int:
+        """A number that is in attribute `name` or in input `number`."""
+        values = self.integers(name, number) or [default]
+        if len(values) != 1 or values[0] is None:
+            raise Error(f"its {name} is not one number.")
+        return values[0]
+
     def wants(self, number: int) -> bool:
         """Whether the model asks for an optional output."""
         return number < len(self.proto.output) and bool(self.proto.output[number])
@@ -71,6 +95,6 @@ class Node:
         return self.builder.emit(value, name)
 
 
-# Returns the output, or a list of them. To leave the node to TVM's own converter, it returns None
-# or raises NotStatic.
+# Returns an `Array` or an expression, or a list of them. To leave the node to TVM's own converter,
+# it returns None or raises NotStatic.
 Converter = Callable[[Node], Any]

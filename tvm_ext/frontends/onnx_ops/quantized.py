@@ -1,133 +1,157 @@
 """Quantized operators, ONNX's and ONNX Runtime's: dequantize, compute in float32, quantize."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import onnx
 from tvm import relax
 
-from tvm_ext.frontends.onnx_ops import layers, windows
+from tvm_ext.errors import Error
+from tvm_ext.frontends.onnx_ops import dtypes, elementwise, layers, windows
 from tvm_ext.frontends.onnx_ops.node import Converter, Node
+from tvm_ext.ops import arithmetic, reductions
+from tvm_ext.ops.array import Array, concat, constant, where
 from tvm_ext.ops.quantization import Quantization
-from tvm_ext.ops.tensors import cast, dims, dtype_of
-
-_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32")
 
 
-def quantize(node: Node) -> relax.Expr | None:
-    declared = node.attr("output_dtype") or onnx.TensorProto.UINT8
-    default = str(onnx.helper.tensor_dtype_to_np_dtype(declared))
-    dtype = default if node.input(2) is None else dtype_of(node.inputs[2])
-    if node.attr("block_size") or dtype not in _INTEGERS or dtype_of(node.data) != "float32":
-        return None
-    return _parameters(node, 1, node.attr("axis", 1)).quantize(node.data, dtype)
+def quantized_kind(node: Node) -> int:
+    """The ONNX type of a QuantizeLinear's result."""
+    if (zero := node.optional(2)) is None:
+        return int(node.attr("output_dtype") or onnx.TensorProto.UINT8)
+    return node.narrow.get(node.proto.input[2]) or dtypes.kind_of(zero.dtype)
 
 
-def dequantize(node: Node) -> relax.Expr | None:
-    plain = dtype_of(node.data) in _INTEGERS and dtype_of(node.inputs[1]) == "float32"
-    if node.attr("block_size") or node.attr("output_dtype", 0) > 1 or not plain:
-        return None
-    return _real(node, 0, node.attr("axis", 1))
+def quantize(node: Node) -> Array:
+    dtype, low, high = dtypes.integer_range(quantized_kind(node))
+    x, parameters = node.array(), _parameters(node, 1, node.attr("axis", 1))
+    return parameters.quantize(x.astype("float32"), dtype, (low, high))
 
 
-def conv(node: Node) -> relax.Expr:
-    operands = [_real(node, 0), _real(node, 3, axis=0), _bias(node, 8)]
-    return _quantized(node, windows.conv(replace(node, inputs=operands)), 6)
+def dequantize(node: Node) -> Array:
+    kind = node.attr("output_dtype")
+    return _real(node, 0, node.attr("axis", 1)).astype(
+        dtypes.dtype(kind) if kind else node.array(1).dtype
+    )
+
+
+def dynamic_quantize(node: Node) -> list[Array]:
+    x = node.array()
+    low = reductions.smallest(x, range(x.rank)).minimum(0)
+    span = reductions.largest(x, range(x.rank)).maximum(0) - low
+    scale = where(span > 0, span / 255, 1)
+    zero = Quantization(scale, constant(0)).quantize(-low, "uint8")
+    return [Quantization(scale, zero).quantize(x, "uint8"), scale, zero]
+
+
+def conv(node: Node) -> Array:
+    if node.attr("channels_last"):
+        raise Error("its channels_last is not supported.")
+    operands = _with(node, _real(node, 0), _real(node, 3, axis=0), _bias(node, 8))
+    return _quantized(node, Array(windows.conv(operands)), 6)
+
+
+def _centred(node: Node, number: int, axis: int) -> Array:
+    """An operand less its zero point, in int32, since float32 cannot hold every sum exactly."""
+    x, zero = node.array(number).astype("int32"), node.optional(number + 2)
+    if zero is None:
+        return x
+    zero = (
+        zero.reshape() if zero.size == 1 else zero.along(axis, x.rank) if zero.rank == 1 else zero
+    )
+    return x - zero.astype("int32")
 
 
 def conv_integer(node: Node) -> relax.Expr:
-    """In int32, since float32 cannot hold every sum exactly."""
-    operands = []
-    for number in (0, 1):
-        operand, zero = cast(node.inputs[number], "int32"), node.input(number + 2)
-        if zero is not None:
-            per_filter = [-1] + [1] * (len(dims(node.data)) - 1)
-            operand = relax.op.subtract(operand, relax.op.reshape(cast(zero, "int32"), per_filter))
-        operands.append(node.builder.normalize(operand))
-    return windows.conv(replace(node, inputs=operands))
+    return windows.conv(_with(node, _centred(node, 0, 0), _centred(node, 1, 0)))
 
 
-def matmul(node: Node) -> relax.Expr:
-    return _quantized(node, relax.op.matmul(_real(node, 0, -2), _real(node, 3, -1)), 6)
+def matmul_integer(node: Node) -> Array:
+    product = _centred(node, 0, -2) @ _centred(node, 1, -1)
+    unsigned = all(each.dtype == "uint16" for each in node.arrays)
+    return product.astype("uint32") if unsigned else product
 
 
-def gemm(node: Node) -> relax.Expr:
+def matmul(node: Node) -> Array:
+    return _quantized(node, _real(node, 0, -2) @ _real(node, 3, -1), 6)
+
+
+def gemm(node: Node) -> Array:
     weight = _real(node, 3, axis=0 if node.attr("transB") else 1)
     bias = _bias(node, 6, node.attr("alpha", 1.0))
-    result = layers.gemm(replace(node, inputs=[_real(node, 0), weight, bias]))
+    result = layers.gemm(_with(node, _real(node, 0), weight, bias))
     return result if node.input(7) is None else _quantized(node, result, 7)
 
 
-def concat(node: Node) -> relax.Expr:
+def join(node: Node) -> Array:
     parts = [_real(node, number) for number in range(2, len(node.inputs), 3)]
-    return _quantized(node, relax.op.concat(parts, node.attr("axis")), 0)
+    return _quantized(node, concat(parts, node.attr("axis")), 0)
 
 
-def _binary(operator: Callable[..., relax.Expr]) -> Converter:
-    return lambda node: _quantized(node, operator(_real(node, 0), _real(node, 3)), 6)
+def _binary(function: elementwise.Binary) -> Converter:
+    return lambda node: _quantized(node, function(_real(node, 0), _real(node, 3)), 6)
 
 
-def _unary(convert: Converter) -> Converter:
-    def on_reals(node: Node) -> relax.Expr:
-        data, rank = _real(node, 0), len(dims(node.data))
-        if not node.attr("channels_last"):
-            return _quantized(node, convert(replace(node, inputs=[data])), 3)
-        data = node.emit(relax.op.permute_dims(data, [0, rank - 1, *range(1, rank - 1)]))
-        result = convert(replace(node, inputs=[data]))
-        return _quantized(node, relax.op.permute_dims(result, [0, *range(2, rank), 1]), 3)
+def _unary(convert: Callable[[Node], Array]) -> Converter:
+    def on_reals(node: Node) -> Array:
+        axis = -1 if node.attr("channels_last") else None
+        x = _real(node, 0)
+        result = convert(_with(node, x if axis is None else x.moveaxis(axis, 1)))
+        return _quantized(node, result if axis is None else result.moveaxis(1, axis), 3)
 
     return on_reals
 
 
-def _softmax(node: Node) -> relax.Expr:
-    axis = node.attr("axis", -1)
-    plain = onnx.helper.make_node("Softmax", [], [], axis=axis)
-    return layers.softmax(replace(node, proto=plain, opset=node.attr("opset", 13)))
+def _softmax(node: Node) -> Array:
+    plain = onnx.helper.make_node("Softmax", [], [], axis=node.attr("axis", -1))
+    return Array(layers.softmax(replace(node, proto=plain, opset=node.attr("opset", 13))))
+
+
+def _with(node: Node, *operands: Array | None) -> Node:
+    return replace(node, inputs=[each and each.expr for each in operands])
 
 
 def _parameters(node: Node, first: int, axis: int = 0) -> Quantization:
     """The scale in input `first` and the zero point after it."""
-    return Quantization(node.constant(first), node.constant(first + 1, np.zeros(())), axis)
+    zero = node.optional(first + 1) or constant(0)
+    return Quantization(node.array(first), zero, axis, node.attr("block_size", 0))
 
 
-def _real(node: Node, number: int, axis: int = 0) -> relax.Expr:
-    real = _parameters(node, number + 1, axis).dequantize(node.inputs[number])
-    return node.builder.normalize(real)
+def _real(node: Node, number: int, axis: int = 0) -> Array:
+    return _parameters(node, number + 1, axis).dequantize(node.array(number))
 
 
-def _bias(node: Node, number: int, factor: float = 1.0) -> relax.Expr | None:
+def _bias(node: Node, number: int, factor: float = 1.0) -> Array | None:
     """An int32 bias, whose scale is the product of the two operands' scales."""
-    if node.input(number) is None:
+    if (bias := node.optional(number)) is None:
         return None
-    scale = node.constant(1) * node.constant(4) * factor
-    real = Quantization(scale, np.zeros(()), -1).dequantize(node.inputs[number])
-    return node.builder.normalize(real)
+    return Quantization(node.array(1) * node.array(4) * factor, constant(0), -1).dequantize(bias)
 
 
-def _quantized(node: Node, real: relax.Expr, first: int) -> relax.Expr:
-    zero = node.input(first + 1)
-    dtype = dtype_of(node.data if zero is None else zero)
-    return _parameters(node, first).quantize(node.builder.normalize(real), dtype)
+def _quantized(node: Node, real: Array, first: int) -> Array:
+    dtype = (node.optional(first + 1) or node.array()).dtype
+    return _parameters(node, first).quantize(real, dtype)
 
 
+_OF_ONNX_RUNTIME: dict[str, Converter] = {
+    "MatMulInteger16": matmul_integer,
+    "QGemm": gemm,
+    "QLinearAdd": _binary(operator.add),
+    "QLinearAveragePool": _unary(lambda node: Array(windows.average_pool(node))),
+    "QLinearConcat": join,
+    "QLinearGlobalAveragePool": _unary(windows.FUNCTIONS["GlobalAveragePool"]),
+    "QLinearLeakyRelu": _unary(elementwise.FUNCTIONS["LeakyRelu"]),
+    "QLinearMul": _binary(operator.mul),
+    "QLinearSigmoid": _unary(lambda node: arithmetic.sigmoid(node.array())),
+    "QLinearSoftmax": _unary(_softmax),
+}
 CONVERTERS: dict[str, Converter] = {
+    **{f"com.microsoft.{name}": convert for name, convert in _OF_ONNX_RUNTIME.items()},
     "ConvInteger": conv_integer,
     "DequantizeLinear": dequantize,
-    "QGemm": gemm,
-    "QLinearAdd": _binary(relax.op.add),
-    "QLinearAveragePool": _unary(windows.average_pool),
-    "QLinearConcat": concat,
+    "DynamicQuantizeLinear": dynamic_quantize,
+    "MatMulInteger": matmul_integer,
     "QLinearConv": conv,
-    "QLinearGlobalAveragePool": _unary(
-        lambda node: relax.op.mean(node.data, list(range(2, len(dims(node.data)))), keepdims=True)
-    ),
-    "QLinearLeakyRelu": _unary(
-        lambda node: relax.op.nn.leakyrelu(node.data, node.attr("alpha", 0.01))
-    ),
     "QLinearMatMul": matmul,
-    "QLinearMul": _binary(relax.op.multiply),
-    "QLinearSigmoid": _unary(lambda node: relax.op.sigmoid(node.data)),
-    "QLinearSoftmax": _unary(_softmax),
     "QuantizeLinear": quantize,
 }

@@ -1,7 +1,7 @@
 """Convolutions and pools."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,8 @@ from tvm import relax
 from tvm_ext.errors import Error
 from tvm_ext.frontends import limits
 from tvm_ext.frontends.onnx_ops.node import Converter, Node
-from tvm_ext.ops import convolution, pooling
+from tvm_ext.ops import arithmetic, convolution, indexing, pooling, reductions, sampling
+from tvm_ext.ops.array import Array, constant, full
 from tvm_ext.ops.tensors import const, dims, static
 from tvm_ext.ops.window import Window
 
@@ -82,6 +83,69 @@ def max_unpool(node: Node) -> relax.Expr:
     return pooling.unpool(node.builder, node.data, node.inputs[1], shape, first_axis=0)
 
 
+def lp_pool(node: Node) -> Array:
+    x, order = node.array(), node.attr("p", 2)
+    window = _sliding(node, node.attr("kernel_shape"))
+    window = window.rounded_up(static(x.shape[2:])) if node.attr("ceil_mode") else window
+    powers = arithmetic.power(abs(x), x.like(order))
+    means = Array(pooling.average_pool(powers.expr, window, ceil=False, count_padding=True))
+    return arithmetic.power(means * math.prod(window.kernel), x.like(1 / order))
+
+
+def global_lp_pool(node: Node) -> Array:
+    x, order = node.array(), node.attr("p", 2)
+    sums = reductions.total(arithmetic.power(abs(x), x.like(order)), range(2, x.rank), True)
+    return arithmetic.power(sums, x.like(1 / order))
+
+
+def _global(reduction: Callable[..., Array]) -> Converter:
+    return lambda node: reduction(node.array(), range(2, node.array().rank), True)
+
+
+def _reached(window: Window, sizes: Sequence[int]) -> np.ndarray:
+    """[axis, tap, position]: the coordinate that each tap reads at each position of the window."""
+    rank = len(sizes)
+    taps = np.indices(window.kernel).reshape(rank, -1, 1)
+    places = np.indices(window.positions(sizes)).reshape(rank, 1, -1)
+    dilation, strides, before = np.reshape(
+        [window.dilation, window.strides, window.before], (3, -1, 1, 1)
+    )
+    return taps * dilation + places * strides - before
+
+
+def col2im(node: Node) -> Array:
+    x, sizes = node.array(), node.integers("image_shape", 1) or []
+    window = _from_attributes(node, node.integers("block_shape", 2) or [])
+    reached, area = _reached(window, sizes), math.prod(sizes)
+    inside = ((reached >= 0) & (reached < np.reshape(sizes, (-1, 1, 1)))).all(0)
+    # What falls in the padding goes to a spare pixel.
+    pixels = np.where(inside, np.ravel_multi_index(tuple(reached), sizes, "clip"), area).ravel()
+    columns = x.reshape(-1, pixels.size).transpose(1, 0)
+    blank = full([area + 1, columns.shape[1]], 0, x.dtype)
+    summed = indexing.scatter(blank, [constant(pixels)], columns, "add").slice(0, 0, area)
+    return summed.transpose(1, 0).reshape(
+        x.shape[0], x.shape[1] // math.prod(window.kernel), *sizes
+    )
+
+
+def deform_conv(node: Node) -> Array:
+    x, weight, offsets, bias, mask = *map(node.array, range(3)), *map(node.optional, (3, 4))
+    (batch, channels, *sizes), filters = static(x.shape), weight.shape[0]
+    window, shifted = _sliding(node, static(weight.shape[2:])), node.attr("offset_group", 1)
+    reached, groups = _reached(window, sizes), node.attr("group", 1)
+    rank, taps, positions = reached.shape
+    moves = offsets.reshape(batch * shifted, taps, rank, positions)
+    points = [moves.select(2, axis) + constant(reached[axis], x.dtype) for axis in range(rank)]
+    axes = [sampling.taps(each.reshape(batch * shifted, -1), "linear") for each in points]
+    columns = sampling.sample(x.reshape(batch * shifted, channels // shifted, *sizes), axes)
+    columns = columns if mask is None else columns * mask.reshape(batch * shifted, 1, -1)
+    result = weight.reshape(groups, filters // groups, -1) @ columns.reshape(
+        batch, groups, -1, positions
+    )
+    result = result.reshape(batch, filters, *window.positions(sizes))
+    return result if bias is None else result + bias.along(1, x.rank)
+
+
 def _column_major(indices: relax.Expr, sizes: Sequence[int]) -> relax.Expr:
     result = const(0, "int64")
     for size in reversed(sizes):
@@ -100,9 +164,13 @@ def _auto_pad(node: Node) -> str:
 
 
 def _declared(node: Node, kernel: Sequence[int]) -> Window:
-    rank = len(kernel)
-    if len(dims(node.data)) != rank + 2:
+    if len(dims(node.data)) != len(kernel) + 2:
         raise Error(f"its kernel {list(kernel)} does not suit shape {list(dims(node.data))}.")
+    return _from_attributes(node, kernel)
+
+
+def _from_attributes(node: Node, kernel: Sequence[int]) -> Window:
+    rank = len(kernel)
     pads = tuple((_auto_pad(node) == "NOTSET" and node.attr("pads")) or [0] * 2 * rank)
     strides, dilation = (tuple(node.attr(name) or [1] * rank) for name in ("strides", "dilations"))
     return Window(tuple(kernel), strides, dilation, pads[:rank], pads[rank:])
@@ -118,10 +186,16 @@ def _sliding(node: Node, kernel: Sequence[int]) -> Window:
     return window
 
 
-CONVERTERS: dict[str, Converter] = {
+#: These work half floats out in float32.
+FUNCTIONS: dict[str, Converter] = {
     "AveragePool": average_pool,
+    "Col2Im": col2im,
     "Conv": conv,
     "ConvTranspose": conv_transpose,
-    "MaxPool": max_pool,
-    "MaxUnpool": max_unpool,
+    "DeformConv": deform_conv,
+    "GlobalAveragePool": _global(reductions.mean),
+    "GlobalLpPool": global_lp_pool,
+    "GlobalMaxPool": _global(reductions.largest),
+    "LpPool": lp_pool,
 }
+CONVERTERS: dict[str, Converter] = {"MaxPool": max_pool, "MaxUnpool": max_unpool}

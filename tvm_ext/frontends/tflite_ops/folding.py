@@ -43,34 +43,19 @@ def _concatenate(op: Operator, *parts: np.ndarray) -> Any:
     return np.concatenate(parts, op.options(tflite.ConcatenationOptions).Axis())
 
 
-def _gather(op: Operator, data: np.ndarray, indices: np.ndarray) -> Any:
-    return data[indices] if data.ndim == 1 else None
-
-
 def _pack(op: Operator, *parts: np.ndarray) -> Any:
     return np.stack(parts, op.options(tflite.PackOptions).Axis())
 
 
-def _strided_slice(op: Operator, data: np.ndarray, *bounds: np.ndarray) -> Any:
-    options = op.options(tflite.StridedSliceOptions)
-    if data.ndim != 1 or options.EllipsisMask() or options.NewAxisMask() or options.Offset():
-        return None
-    begin, end, step = (bound.item() for bound in bounds)
-    if options.ShrinkAxisMask():
-        return data[0 if options.BeginMask() else begin]
-    return data[None if options.BeginMask() else begin : None if options.EndMask() else end : step]
-
-
 _EVALUATORS: dict[str, Callable[..., Any]] = {
     "ADD": _arithmetic(tflite.AddOptions, np.add),
-    "CAST": lambda op, data: data,
     "CONCATENATION": _concatenate,
-    "DIV": _arithmetic(tflite.DivOptions, np.divide),
-    "FLOOR_DIV": lambda op, left, right: left // right,
-    "GATHER": _gather,
+    "DIV": _arithmetic(
+        tflite.DivOptions, lambda left, right: left / right if right.all() else None
+    ),
+    "FLOOR_DIV": lambda op, left, right: left // right if right.all() else None,
     "MUL": _arithmetic(tflite.MulOptions, np.multiply),
     "PACK": _pack,
-    "STRIDED_SLICE": _strided_slice,
     "SUB": _arithmetic(tflite.SubOptions, np.subtract),
 }
 

@@ -1,5 +1,7 @@
 """Resizes, dense layers, activations and reshapes."""
 
+import itertools
+import math
 from typing import Any
 
 import tflite
@@ -8,7 +10,8 @@ from tvm import relax
 from tvm_ext.errors import Error
 from tvm_ext.frontends import limits
 from tvm_ext.frontends.tflite_ops.operator import Converter, Operator, activated, tensor_shape
-from tvm_ext.ops import tensors
+from tvm_ext.ops import fourier, padding, tensors
+from tvm_ext.ops.array import Array
 from tvm_ext.ops.resize import resize
 from tvm_ext.ops.tensors import cast, const, dims, dtype_of, static, value_of
 from tvm_ext.workloads import Resize
@@ -38,7 +41,7 @@ def _resize(kind: Any, mode: str) -> Converter:
     return convert
 
 
-def fully_connected(op: Operator) -> relax.Expr:
+def fully_connected(op: Operator) -> Array:
     options, weight, bias = op.options(tflite.FullyConnectedOptions), op.inputs[1], op.input(2)
     if options is not None and options.WeightsFormat():
         raise Error("its weights are in a shuffled format.")
@@ -48,10 +51,10 @@ def fully_connected(op: Operator) -> relax.Expr:
     if bias is not None:
         result = relax.op.add(result, bias)
     if options is None:
-        return result
+        return Array(result)
     result = activated(result, options.FusedActivationFunction())
     if options.KeepNumDims():
-        return relax.op.reshape(result, [*dims(op.data)[:-1], units])
+        return result.reshape(*dims(op.data)[:-1], units)
     return result
 
 
@@ -71,9 +74,44 @@ def reshape(op: Operator) -> relax.Expr | None:
     return tensors.reshape(op.data, tensor_shape(op.declared_output()))
 
 
-def pad(op: Operator) -> relax.Expr:
-    value = 0.0 if op.input(2) is None else float(op.constant(2).item())
-    return tensors.pad_or_crop(op.builder, op.data, op.constant(1).tolist(), value)
+def pad(op: Operator) -> Array:
+    return padding.filled(op.array(), op.constant(1).tolist(), op.optional(2) or op.array().like(0))
+
+
+def squeeze(op: Operator) -> Array:
+    x, options = op.array(), op.options(tflite.SqueezeOptions)
+    if options is not None and options.SqueezeDimsLength():
+        return x.squeeze(*options.SqueezeDimsAsNumpy().tolist())
+    return x.reshape(*(size for size in static(x.shape) if size != 1))
+
+
+def space_to_batch(op: Operator) -> Array:
+    x, blocks = op.array(), op.constant(1).tolist()
+    margins = [(0, 0), *op.constant(2).tolist()] + [(0, 0)] * (x.rank - 1 - len(blocks))
+    x, end = padding.filled(x, margins, x.like(0)), 1 + len(blocks)
+    small = [size // block for size, block in zip(x.shape[1:end], blocks, strict=True)]
+    split = x.reshape(x.shape[0], *itertools.chain(*zip(small, blocks, strict=True)), -1)
+    order = [*range(2, 2 * end, 2), 0, *range(1, 2 * end, 2)]
+    return split.transpose(*order).reshape(-1, *small, *x.shape[end:])
+
+
+def batch_to_space(op: Operator) -> Array:
+    x, blocks = op.array(), op.constant(1).tolist()
+    count, end = len(blocks), 1 + len(blocks)
+    split = x.reshape(*blocks, x.shape[0] // math.prod(blocks), *x.shape[1:end], -1)
+    order = [count, *itertools.chain(*((end + axis, axis) for axis in range(count))), -1]
+    large = [size * block for size, block in zip(x.shape[1:end], blocks, strict=True)]
+    x = split.transpose(*order).reshape(-1, *large, *x.shape[end:])
+    for axis, (before, after) in enumerate(op.constant(2).tolist(), 1):
+        x = x.slice(axis, before, -after or None)
+    return x
+
+
+def real_fft(op: Operator) -> Array:
+    """TVM holds complex numbers as a last axis of two parts."""
+    height, width = op.constant(1).tolist()
+    rows = fourier.transform(op.array().unsqueeze(-1), width, one_sided=True)
+    return fourier.transform(rows.moveaxis(-3, -2), height).moveaxis(-3, -2)
 
 
 def as_real(op: Operator) -> relax.Expr:
@@ -82,6 +120,10 @@ def as_real(op: Operator) -> relax.Expr:
 
 
 CONVERTERS: dict[str, Converter] = {
+    "BATCH_TO_SPACE_ND": batch_to_space,
+    "EXPAND_DIMS": lambda op: op.array().unsqueeze(op.constant(1).item()),
+    "SPACE_TO_BATCH_ND": space_to_batch,
+    "SQUEEZE": squeeze,
     "DEQUANTIZE": as_real,
     "FULLY_CONNECTED": fully_connected,
     "PAD": pad,
@@ -91,5 +133,6 @@ CONVERTERS: dict[str, Converter] = {
     "RESHAPE": reshape,
     "RESIZE_BILINEAR": _resize(tflite.ResizeBilinearOptions, "linear"),
     "RESIZE_NEAREST_NEIGHBOR": _resize(tflite.ResizeNearestNeighborOptions, "nearest"),
+    "RFFT2D": real_fft,
     "SOFTMAX": softmax,
 }

@@ -1,6 +1,7 @@
 """Convolutions and pools, with MediaPipe's custom ones. Activations are NHWC throughout."""
 
 import struct
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tvm import relax
 from tvm_ext.errors import Error
 from tvm_ext.frontends.tflite_ops.operator import Converter, Operator, activated, tensor_shape
 from tvm_ext.ops import convolution, pooling
+from tvm_ext.ops.array import Array
 from tvm_ext.ops.tensors import const, dims, dtype_of, reshape, static, transpose
 from tvm_ext.ops.window import Sizes, Window
 
@@ -17,18 +19,18 @@ from tvm_ext.ops.window import Sizes, Window
 _STRUCT_SAME = 1
 
 
-def conv(op: Operator) -> relax.Expr:
+def conv(op: Operator) -> Array:
     weight = op.inputs[1]
     groups = dims(op.data)[3] // dims(weight)[3]
     return _conv(op, op.options(tflite.Conv2DOptions), transpose(weight, [1, 2, 3, 0]), groups)
 
 
-def depthwise_conv(op: Operator) -> relax.Expr:
+def depthwise_conv(op: Operator) -> Array:
     weight = transpose(op.inputs[1], [1, 2, 0, 3])
     return _conv(op, op.options(tflite.DepthwiseConv2DOptions), weight, dims(op.data)[3])
 
 
-def _conv(op: Operator, options: Any, weight: relax.Expr, groups: int) -> relax.Expr:
+def _conv(op: Operator, options: Any, weight: relax.Expr, groups: int) -> Array:
     dilation = (options.DilationHFactor(), options.DilationWFactor())
     window = _from_options(op, options, dims(op.inputs[1])[1:3], dilation)
     result = relax.op.nn.conv2d(
@@ -37,13 +39,24 @@ def _conv(op: Operator, options: Any, weight: relax.Expr, groups: int) -> relax.
     return activated(_biased(result, op.input(2)), options.FusedActivationFunction())
 
 
-def transpose_conv(op: Operator) -> relax.Expr:
+def transpose_conv(op: Operator) -> Array:
     options, wanted = op.options(tflite.TransposeConvOptions), op.constant(0).tolist()[1:3]
     window = _window(dims(op.inputs[1])[1:3], (options.StrideH(), options.StrideW()))
     # The padding is that of the forward convolution from the wanted size.
     if options.Padding() == tflite.Padding.SAME:
         window = window.same(wanted)
-    result = _transposed(op, op.inputs[2], window, wanted)
+    result = _transposed(op, op.array(2), op.array(1).moveaxis(3, 0), window, wanted)
+    return activated(_biased(result, op.input(3)), options.FusedActivationFunction())
+
+
+def transpose_conv_3d(op: Operator) -> Array:
+    options, wanted = op.options(tflite.Conv3DOptions), op.constant(0).tolist()[1:4]
+    strides = options.StrideD(), options.StrideH(), options.StrideW()
+    dilation = options.DilationDFactor(), options.DilationHFactor(), options.DilationWFactor()
+    window = Window(static(op.array(1).shape[:3]), strides, dilation, (0,) * 3, (0,) * 3)
+    if options.Padding() == tflite.Padding.SAME:
+        window = window.same(wanted)
+    result = _transposed(op, op.array(2), op.array(1).transpose(4, 3, 0, 1, 2), window, wanted)
     return activated(_biased(result, op.input(3)), options.FusedActivationFunction())
 
 
@@ -58,21 +71,23 @@ def transpose_conv_with_bias(op: Operator) -> relax.Expr:
         if list(sizes) == tensor_shape(op.graph.Tensors(op.proto.Inputs(0)))[1:3]:
             wanted = tensor_shape(op.declared_output())[1:3]
         window = window.same(wanted)
-    return _biased(_transposed(op, op.data, window, wanted), op.input(2))
-
-
-def _transposed(op: Operator, data: relax.Expr, window: Window, wanted: list[int]) -> relax.Expr:
-    after = np.subtract(window.covered(static(dims(data)[1:3])), window.before) - wanted
-    window = Window(window.kernel, window.strides, (1, 1), window.before, tuple(after.tolist()))
-    weight = op.builder.normalize(transpose(op.inputs[1], [3, 0, 1, 2]))
-    result = convolution.conv_transpose(
-        op.builder, transpose(data, [0, 3, 1, 2]), weight, window, 1
+    return _biased(
+        _transposed(op, op.array(), op.array(1).moveaxis(3, 0), window, wanted), op.input(2)
     )
-    return transpose(result, [0, 2, 3, 1])
+
+
+def _transposed(
+    op: Operator, x: Array, weight: Array, window: Window, wanted: list[int]
+) -> relax.Expr:
+    """`weight` is [in, out, ...]."""
+    after = np.subtract(window.covered(static(x.shape[1:-1])), window.before) - wanted
+    window = replace(window, after=tuple(after.tolist()))
+    result = convolution.conv_transpose(op.builder, x.moveaxis(-1, 1).expr, weight.expr, window, 1)
+    return Array(result).moveaxis(1, -1).expr
 
 
 def _pool(operator: Any) -> Converter:
-    def convert(op: Operator) -> relax.Expr:
+    def convert(op: Operator) -> Array:
         options = op.options(tflite.Pool2DOptions)
         window = _from_options(op, options, (options.FilterHeight(), options.FilterWidth()))
         return activated(_pooled(operator, op, window), options.FusedActivationFunction())
@@ -137,6 +152,7 @@ def _struct(op: Operator, count: int) -> tuple[int, ...]:
 CONVERTERS: dict[str, Converter] = {
     "AVERAGE_POOL_2D": _pool(relax.op.nn.avg_pool2d),
     "CONV_2D": conv,
+    "CONV_3D_TRANSPOSE": transpose_conv_3d,
     "DEPTHWISE_CONV_2D": depthwise_conv,
     "MAX_POOL_2D": _pool(relax.op.nn.max_pool2d),
     "TRANSPOSE_CONV": transpose_conv,
