@@ -12,7 +12,7 @@ test: lint
 	tools/system-packages
 	$(PYTEST)
 
-test-full: lint
+test-full: lint $(VENV)/.has-full
 	tools/system-packages
 	$(PYTEST) -m "full or not full"
 

@@ -1,5 +1,7 @@
 """The node tests again, with other types, values and opsets, against ONNX Runtime."""
 
+import contextlib
+import itertools
 import random
 import zlib
 from dataclasses import replace
@@ -10,7 +12,6 @@ import pytest
 from support import node_suite
 from support.references import onnx_runtime
 
-from tvm_ext import Error
 from tvm_ext.frontends import onnx_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.errors.Notice")
@@ -33,28 +34,45 @@ _ELEMENTWISE = {*onnx_ops.elementwise.FUNCTIONS, *onnx_ops.elementwise.CONVERTER
     "Cast",
     "CastLike",
     "BitCast",
+    "Clip",
 }
 
 
 def _chosen():
+    """The cases of each operator that take floats."""
     by_op = {}
     for case in node_suite.cases():
-        nodes = case.model.graph.node
         takes_floats = any(x.dtype == np.float32 for x in case.inputs.values())
-        if (
-            len(nodes) == 1
-            and takes_floats
-            and case.op in onnx_ops.ACCEPTED - _LEFT_OUT
-            and "training" not in case.name
-        ):
+        is_plain = len(case.model.graph.node) == 1 and takes_floats and "training" not in case.name
+        if is_plain and case.op in onnx_ops.ACCEPTED - _LEFT_OUT:
             by_op.setdefault(case.op, []).append(case)
-    for op, cases in by_op.items():
-        for case in random.Random(0).sample(cases, min(len(cases), 4)):
-            yield from (
-                (case, variant)
-                for variant in VARIANTS
-                if variant != "special" or op in _ELEMENTWISE
-            )
+    return by_op
+
+
+def _theirs(case):
+    """ONNX Runtime's outputs, or None where it lacks the types or the opset."""
+    from onnxruntime.capi import onnxruntime_pybind11_state as state
+
+    lacks = (state.Fail, state.InvalidGraph, state.InvalidArgument, state.NotImplemented)
+    with contextlib.suppress(*lacks, state.RuntimeException, RuntimeError):
+        return onnx_runtime(case.model, *case.inputs.values())
+    return None
+
+
+def _is_trusted(case):
+    try:
+        node_suite.assert_right(case, _theirs(_varied(case, "float32")) or [])
+    except AssertionError:
+        return False
+    return True
+
+
+def _variants(op):
+    # Where integers overflow, ONNX Runtime saturates and we wrap.
+    overflows = op in ("Pow", "ReduceProd")
+    left_out = {"int32", "int64"} if overflows else set()
+    left_out |= set() if op in _ELEMENTWISE else {"special"}
+    return [variant for variant in VARIANTS if variant not in left_out]
 
 
 def _varied(case, variant):
@@ -82,35 +100,27 @@ def _varied(case, variant):
     return replace(case, model=model, inputs=inputs)
 
 
-RUNS = list(_chosen())
-SHARE = set(random.Random(0).sample(range(len(RUNS)), 150))
+CASES = _chosen()
+SHARE = set(random.Random(0).sample(sorted(CASES), 12))
 
 
 @pytest.mark.parametrize(
-    ("case", "variant"),
-    [
-        pytest.param(
-            *run, id=f"{run[0].name}-{run[1]}", marks=() if at in SHARE else pytest.mark.full
-        )
-        for at, run in enumerate(RUNS)
-    ],
+    "op", [pytest.param(op, marks=() if op in SHARE else pytest.mark.full) for op in sorted(CASES)]
 )
-def test_variant(case, variant):
-    from onnxruntime.capi import onnxruntime_pybind11_state as state
-
-    with np.errstate(all="ignore"):
-        varied = _varied(case, variant)
-    try:
-        expected = onnx_runtime(varied.model, *varied.inputs.values())
-    except (state.Fail, state.InvalidGraph, state.InvalidArgument, state.NotImplemented):
-        pytest.skip("ONNX Runtime does not take this variant")
-    try:
-        outputs = node_suite.run(varied, "run-time")
-    except Error as error:
-        assert "not supported" in str(error) or "disagree" in str(error)
-        return
-    for out, ref in zip(outputs, expected, strict=True):
-        assert (out.shape, out.dtype) == (ref.shape, ref.dtype)
-        largest = np.abs(ref[np.isfinite(ref)].astype("f8")).max(initial=0)
-        bound = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-5}.get(ref.dtype.name, 0)
-        np.testing.assert_allclose(out.astype("f8"), ref.astype("f8"), 0, bound * largest)
+def test_variants(op):
+    shuffled = random.Random(0).sample(CASES[op], len(CASES[op]))
+    trusted, compared = itertools.islice(filter(_is_trusted, shuffled), 3), 0
+    for case, variant in itertools.product(trusted, _variants(op)):
+        with np.errstate(all="ignore"):
+            varied = _varied(case, variant)
+        if (expected := _theirs(varied)) is None:
+            continue
+        compared += 1
+        for out, ref in zip(node_suite.run(varied, "run-time"), expected, strict=True):
+            assert (out.shape, out.dtype) == (ref.shape, ref.dtype), (case.name, variant)
+            largest = np.abs(ref[np.isfinite(ref)].astype("f8")).max(initial=0)
+            bound = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-5}.get(ref.dtype.name, 0)
+            wide = out.astype("f8"), ref.astype("f8")
+            np.testing.assert_allclose(*wide, 0, bound * largest, err_msg=f"{case.name}, {variant}")
+    if not compared:
+        pytest.skip("ONNX Runtime passes none of its node tests")

@@ -66,7 +66,7 @@ _LEFT_TO_TVM = frozenset({
     "SequenceErase", "SequenceInsert", "SequenceLength", "SplitToSequence",
 })
 #: ONNX Runtime's domain has these with ONNX's meaning.
-_TWINS = frozenset({
+TWINS = frozenset({
     "DequantizeLinear", "GatherND", "Gelu", "GridSample", "QLinearConv", "QuantizeLinear", "Range",
     "Trilu",
 })
@@ -78,7 +78,7 @@ ACCEPTED = frozenset(
 
 def name_of(proto: onnx.NodeProto) -> str:
     """The operator's name in these tables. Another domain's Conv is not ONNX's."""
-    is_twin = proto.domain == "com.microsoft" and proto.op_type in _TWINS
+    is_twin = proto.domain == "com.microsoft" and proto.op_type in TWINS
     standard = proto.domain in ("", "ai.onnx") or is_twin
     return str(proto.op_type if standard else f"{proto.domain}.{proto.op_type}")
 

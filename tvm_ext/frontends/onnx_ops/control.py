@@ -105,7 +105,8 @@ def loop(
     """`captured` is what the body reads from outside; `rerun(values, ...)` runs it on others."""
     body, states = node.attr("body"), list(node.inputs[2:])
     limit = (node.optional(0) or constant(2**63 - 1, "int64")).reshape()
-    going, history = (node.optional(1) or constant(True)).reshape(), []
+    going = (node.optional(1) or constant(True)).reshape()
+    history: list[list[Any]] = []
     gathers = len(body.output) > 1 + len(states)
     plain = all(isinstance(x.ty, relax.TensorType) for x in (*states, *captured))
     while limit.is_constant and going.is_constant:

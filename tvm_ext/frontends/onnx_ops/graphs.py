@@ -2,6 +2,7 @@
 
 import graphlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -69,7 +70,7 @@ def definition(
     node: onnx.NodeProto, version: int, types: Sequence[onnx.TypeProto]
 ) -> onnx.FunctionProto:
     """The function by which ONNX defines the node's operator, for inputs of these types."""
-    schema = onnx.defs.get_schema(
+    schema: Any = onnx.defs.get_schema(
         node.op_type, version, "" if node.domain == "ai.onnx" else node.domain
     )
     if schema.has_context_dependent_function:

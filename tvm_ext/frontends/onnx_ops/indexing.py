@@ -14,7 +14,9 @@ def _elements(node: Node) -> list[Array]:
 
 
 def gather_nd(node: Node) -> Array:
-    return indexing.index(node.array(), indexing.columns(*node.arrays, node.attr("batch_dims", 0)))
+    return indexing.index(
+        node.array(), indexing.columns(node.array(), node.array(1), node.attr("batch_dims", 0))
+    )
 
 
 def _scatter(node: Node, places: list[Array]) -> Array:

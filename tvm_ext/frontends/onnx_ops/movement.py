@@ -79,8 +79,9 @@ def pad(node: Node) -> Array:
     mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
     if mode != "constant":
         return padding.repeating(x, margins, mode)
-    empty = filler is None or filler.is_empty
-    return padding.filled(x, margins, x.like(node.attr("value", 0) if empty else filler))
+    if filler is None or filler.is_empty:
+        filler = x.like(node.attr("value", 0))
+    return padding.filled(x, margins, filler)
 
 
 def expand(node: Node) -> Array:
@@ -159,7 +160,8 @@ def trilu(node: Node) -> Array:
 
 def eye_like(node: Node) -> Array:
     x, kind = node.array(), node.attr("dtype")
-    ones = np.eye(*static(x.shape), node.attr("k", 0))
+    rows, columns = static(x.shape)
+    ones = np.eye(rows, columns, node.attr("k", 0))
     return constant(ones, dtypes.dtype(kind) if kind else x.dtype)
 
 

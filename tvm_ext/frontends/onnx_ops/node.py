@@ -80,7 +80,8 @@ class Node:
 
     def integer(self, name: str, number: int, default: int | None = None) -> int:
         """A number that is in attribute `name` or in input `number`."""
-        values = self.integers(name, number) or [default]
+        values: Sequence[int | None] = self.integers(name, number) or []
+        values = values or [default]
         if len(values) != 1 or values[0] is None:
             raise Error(f"its {name} is not one number.")
         return values[0]

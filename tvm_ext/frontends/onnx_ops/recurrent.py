@@ -78,7 +78,8 @@ def _direction(
     if peepholes := node.optional(7):
         enter, leave, stay = peepholes.select(0, which).split(0, [size] * 3)
         weights["peephole"] = stack([enter, stay, stay, leave], 0)
-    lstm = recurrent.Lstm(*functions[:3], coupled="forget" if node.attr("input_forget") else "")  # type: ignore[misc]
+    gate, activation, last = functions
+    lstm = recurrent.Lstm(gate, activation, last, "forget" if node.attr("input_forget") else "")
     return lstm, _parts(weight, order), _parts(outer + inner, order), weights
 
 

@@ -129,7 +129,8 @@ def col2im(node: Node) -> Array:
 
 
 def deform_conv(node: Node) -> Array:
-    x, weight, offsets, bias, mask = *map(node.array, range(3)), *map(node.optional, (3, 4))
+    x, weight, offsets = map(node.array, range(3))
+    bias, mask = node.optional(3), node.optional(4)
     (batch, channels, *sizes), filters = static(x.shape), weight.shape[0]
     window, shifted = _sliding(node, static(weight.shape[2:])), node.attr("offset_group", 1)
     reached, groups = _reached(window, sizes), node.attr("group", 1)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import tflite
@@ -69,7 +70,7 @@ def gather(op: Operator) -> Array:
 
 
 def gather_nd(op: Operator) -> Array:
-    return indexing.index(op.array(), indexing.columns(*op.arrays, from_end=False))
+    return indexing.index(op.array(), indexing.columns(op.array(), op.array(1), from_end=False))
 
 
 def scatter_nd(op: Operator) -> Array:
@@ -89,7 +90,7 @@ def segments(combine: str, op: Operator) -> Array:
     """An entry whose segment is negative is dropped. Sorted segments give their own number."""
     data, ids = op.array(), op.array(1)
     count = op.constant(2).item() if op.input(2) is not None else int(op.constant(1).max()) + 1
-    limits = np.finfo(data.dtype) if data.is_float else np.iinfo(data.dtype)
+    limits: Any = np.finfo(data.dtype) if data.is_float else np.iinfo(data.dtype)
     start = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[combine]
     places = guards.positions(ids.maximum(0), count, from_end=False)
     blank = full([count + 1, *data.shape[ids.rank :]], start, data.dtype)

@@ -105,7 +105,8 @@ def as_strided(
 
 def _advanced(x: Array, indices: Indices) -> tuple[list[int], list[Array]]:
     """The axes that are indexed, and the checked places along each. A mask covers several."""
-    axes, places, axis = [], [], 0
+    axes: list[int] = []
+    places, axis = [], 0
     for given in indices:
         is_mask = given is not None and given.dtype in ("bool", "uint8")
         if given is not None and is_mask:

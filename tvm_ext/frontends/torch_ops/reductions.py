@@ -32,7 +32,7 @@ def _along(convert: Converter) -> Converter:
     @functools.wraps(convert)
     def of_any_rank(x: Array, **arguments: object) -> Array | list[Array]:
         if x.rank:
-            return convert(x, **arguments)  # type: ignore[no-any-return]
+            return convert(x, **arguments)
         found = convert(x.reshape(1), **arguments)
         return [each.reshape() for each in (found if isinstance(found, list) else [found])]
 
