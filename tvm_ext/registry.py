@@ -28,6 +28,8 @@ class Implementation:
     fuses: frozenset[str]
     #: The name in `libs` that switched it on, if one did.
     library: str = ""
+    #: Whether one of this package's own strategies offered it.
+    ships: bool = False
 
     @property
     def is_builtin(self) -> bool:
@@ -157,20 +159,17 @@ def fallback(target: Target) -> Fallback:
 def implementations(workload: Workload, target: Target) -> list[Implementation]:
     """Every implementation that applies, by falling plevel and then by name."""
     found: dict[str, Implementation] = {}
-    for strategy, library in _matching(workload, target):
-        for each in strategy.implementations:
-            found[each.name] = replace(each, library=library) if library else each
+    for strategy in _matching(workload, target):
+        found |= {each.name: each for each in strategy.implementations}
     return sorted(found.values(), key=lambda each: (-each.plevel, each.name))
 
 
 def declined(workload: Workload, target: Target) -> dict[str, str]:
     """The implementations that said why they do not apply, with their reasons."""
-    return {
-        k: v for strategy, _ in _matching(workload, target) for k, v in strategy.declined.items()
-    }
+    return {k: v for strategy in _matching(workload, target) for k, v in strategy.declined.items()}
 
 
-def _matching(workload: Workload, target: Target) -> Iterator[tuple[OpStrategy, str]]:
+def _matching(workload: Workload, target: Target) -> Iterator[OpStrategy]:
     keys = targets.keys(target)
     for op, wanted, function in _strategies:
         if op != workload.op or not wanted & keys:
@@ -183,7 +182,14 @@ def _matching(workload: Workload, target: Target) -> Iterator[tuple[OpStrategy, 
                 f"The strategy {function.__name__} returned {type(strategy).__name__}.",
                 "Return an OpStrategy, or None to decline.",
             )
-        yield strategy, min(map(_library, wanted & keys))
+        library = min(map(_library, wanted & keys))
+        ships = str(getattr(function, "__module__", "")).startswith("tvm_ext.strategies.")
+        marked = OpStrategy()
+        marked.declined = strategy.declined
+        marked.implementations = [
+            replace(each, library=library, ships=ships) for each in strategy.implementations
+        ]
+        yield marked
 
 
 def _library(key: str) -> str:

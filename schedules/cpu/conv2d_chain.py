@@ -23,6 +23,8 @@ from tvm_ext.schedules.cpu import direct_plan, loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
 from tvm_ext.workloads import Chain, Conv2D
 
+VERSION = 1
+
 #: Starting a kernel and waiting for its last core, in FMA issue slots.
 _LAUNCH_COST = 6000
 

@@ -20,6 +20,8 @@ from tvm_ext.schedules.cpu import loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 _MAX_UNROLLED_TAPS = 9
 
 

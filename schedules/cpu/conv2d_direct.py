@@ -17,6 +17,8 @@ from tvm_ext.schedules.cpu.direct_plan import Plan, choose, out_blocks
 from tvm_ext.schedules.cpu.tiles import Tile, ceil_div
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 #: The hardware's prefetcher follows fewer planes of the input than this by itself.
 _MANY_PLANES = 8
 

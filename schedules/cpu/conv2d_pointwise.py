@@ -18,6 +18,8 @@ from tvm_ext.schedules.cpu import direct_plan, tiles
 from tvm_ext.schedules.cpu.tiles import Tile
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 
 def applies(cpu: Cpu, conv: Conv2D) -> bool:
     """Whether each output pixel reads just one pixel of the input."""

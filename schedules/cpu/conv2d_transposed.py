@@ -21,6 +21,8 @@ from tvm_ext.schedules.cpu import direct_plan, loops
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 
 def has_even_phases(conv: Conv2D) -> bool:
     """Whether all phases have equally many taps. If not, zero weights make up the difference."""

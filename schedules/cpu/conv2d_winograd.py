@@ -22,6 +22,8 @@ from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
 from tvm_ext.schedules.winograd import Transform, pick
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 _MAX_PATCH_TILES = 64
 _SPILLED_SLOWDOWN = 1 / 3
 

@@ -13,6 +13,8 @@ from tvm_ext.schedules.cpu.tiles import Tile, ceil_div
 from tvm_ext.workloads import Dense
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 
+VERSION = 1
+
 
 def _rows(dense: Dense) -> int:
     return math.prod(dense.shape[:-1])

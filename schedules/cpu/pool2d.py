@@ -13,6 +13,8 @@ from tvm_ext.lowering import hints
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.workloads import Pool2D
 
+VERSION = 1
+
 _MAX_UNROLL = 16
 
 

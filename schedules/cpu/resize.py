@@ -19,6 +19,8 @@ from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.winograd import pick
 from tvm_ext.workloads import Resize
 
+VERSION = 1
+
 _MAX_PERIOD = 8
 
 

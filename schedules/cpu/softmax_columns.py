@@ -13,6 +13,8 @@ from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.cpu.softmax_rows import EXP_COST
 from tvm_ext.workloads import Softmax
 
+VERSION = 1
+
 #: Beyond this length a float32 sum could round by more than the accuracy bound allows.
 _LONG_AXIS = 2048
 

@@ -14,6 +14,8 @@ from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.workloads import Softmax
 
+VERSION = 1
+
 #: A long row is summed in runs of this many vectors, which bounds the rounding error.
 _RUN = 128
 #: One exp, in vector operations.

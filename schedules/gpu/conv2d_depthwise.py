@@ -15,6 +15,8 @@ from tvm_ext.schedules.gpu.conv2d_direct import blocked_weights
 from tvm_ext.schedules.gpu.items import ceil_div
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 _MAX_UNROLLED_TAPS = 25
 
 

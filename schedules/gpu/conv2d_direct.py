@@ -15,6 +15,8 @@ from tvm_ext.schedules.gpu.product_plan import Product
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 
+VERSION = 1
+
 
 def applies(gpu: Gpu, conv: Conv2D) -> bool:
     """Whether each block of channels lies within one group."""

@@ -19,6 +19,8 @@ from tvm_ext.schedules.gpu.items import ceil_div
 from tvm_ext.schedules.gpu.product_plan import Product
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 
 def applies(gpu: Gpu, conv: Conv2D) -> bool:
     """Whether the taps of a phase are neighbours, and blocks lie within groups."""

@@ -16,6 +16,8 @@ from tvm_ext.schedules.gpu.product_plan import Product
 from tvm_ext.schedules.winograd import Transform, pick
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 #: In the units of `product.cost`: one more launch, and a warp's vector through global memory.
 _LAUNCH_COST = 20_000
 _TRAFFIC_COST = 100

@@ -12,6 +12,8 @@ from tvm_ext.schedules.gpu.conv2d_direct import blocked_weights, flat_operands
 from tvm_ext.schedules.gpu.product_plan import Product
 from tvm_ext.workloads import Dense
 
+VERSION = 1
+
 
 def _product(cfg: Config, dense: Dense) -> Product:
     gpu, depth = items.gpu_of(cfg), dense.shape[-1]

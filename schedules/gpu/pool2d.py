@@ -13,6 +13,8 @@ from tvm_ext.config import Config
 from tvm_ext.schedules.gpu import items
 from tvm_ext.workloads import Pool2D
 
+VERSION = 1
+
 _SMALL_WINDOW = 64
 
 

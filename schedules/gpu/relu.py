@@ -9,6 +9,8 @@ from tvm_ext.config import Config
 from tvm_ext.schedules.gpu import items
 from tvm_ext.workloads import Relu
 
+VERSION = 1
+
 
 def compute(cfg: Config, relu: Relu, data: te.Tensor) -> te.Tensor:
     """The stage "out"."""

@@ -18,6 +18,8 @@ from tvm_ext.schedules.gpu import items
 from tvm_ext.schedules.winograd import pick
 from tvm_ext.workloads import Resize
 
+VERSION = 1
+
 #: Beyond this many loads for an output, a kernel for each axis is less work.
 _MAX_FUSED_TAPS = 16
 

@@ -10,6 +10,8 @@ from tvm_ext.schedules.gpu import items
 from tvm_ext.schedules.gpu.softmax_group import sizes
 from tvm_ext.workloads import Softmax
 
+VERSION = 1
+
 #: Beyond this length one float32 sum could round by more than the accuracy bound allows.
 MAX_LENGTH = 1024
 

@@ -18,6 +18,8 @@ from tvm_ext.schedules.gpu import items
 from tvm_ext.schedules.gpu.items import ceil_div
 from tvm_ext.workloads import Softmax
 
+VERSION = 1
+
 #: The values that an item combines in one round. Two rounds then cover 256 items.
 _RADIX = 16
 

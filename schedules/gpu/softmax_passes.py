@@ -17,6 +17,8 @@ from tvm_ext.schedules.gpu.softmax_columns import normalized
 from tvm_ext.schedules.gpu.softmax_group import sizes
 from tvm_ext.workloads import Softmax
 
+VERSION = 1
+
 
 def _reduced(
     read: Callable[..., Any], shape: tuple[int, ...], radix: int, name: str, joins_columns: bool

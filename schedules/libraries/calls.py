@@ -16,6 +16,8 @@ from tvm_ext.schedules.gpu import items
 from tvm_ext.workloads import Conv2D, Relu, Softmax
 from tvm_ext.workloads.epilogue import Epilogue
 
+VERSION = 1
+
 #: The libraries count in C's `int`.
 MOST_ELEMENTS = 2**31 - 1
 

@@ -11,6 +11,8 @@ from tvm_ext.config import Config
 from tvm_ext.schedules.libraries import calls
 from tvm_ext.workloads import Conv2D, Resize
 
+VERSION = 1
+
 _FUSED = (["bias", "residual", "relu"], ["bias", "relu"])
 #: The sampler's coordinates run from -1 to 1 in float32, so their error grows with the input.
 _MOST_SAMPLED_SIDE = 64

@@ -12,6 +12,8 @@ from tvm_ext.hardware import Cpu
 from tvm_ext.schedules.libraries import calls
 from tvm_ext.workloads import Conv2D, Resize
 
+VERSION = 1
+
 
 def layout(cpu: Cpu, channels: int) -> str:
     """oneDNN needs zeros in the lanes past the last channel, so only whole blocks stay blocked."""

@@ -9,6 +9,8 @@ from tvm_ext.config import Config
 from tvm_ext.schedules.libraries import calls
 from tvm_ext.workloads import Conv2D
 
+VERSION = 1
+
 
 def conv2d(
     transforms: bool, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: Any

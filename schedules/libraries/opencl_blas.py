@@ -12,6 +12,8 @@ from tvm_ext.schedules.gpu.conv2d_direct import flat_operands, is_pointwise
 from tvm_ext.schedules.libraries import calls
 from tvm_ext.workloads import Conv2D, Dense
 
+VERSION = 1
+
 _MOST_GROUPS = 8
 
 

@@ -10,7 +10,6 @@ import pytest
 import tvm_ext
 from tvm_ext import registry
 from tvm_ext.plugins import import_plugins
-from tvm_ext.records import store
 from tvm_ext.records.fingerprint import fingerprint
 from tvm_ext.workloads import Conv2D
 
@@ -74,10 +73,10 @@ def test_code_without_a_source_is_told_apart():
 def builtin_hashes():
     conv = Conv2D((1, 4, 8, 8), 16, (3, 3))
     found = registry.implementations(conv, tvm_ext.target("host"))
-    return [store.code_hash(each) for each in found]
+    return [fingerprint(each.compute, each.schedule, each.pack) for each in found]
 
 
-def test_builtin_templates_differ_from_each_other():
+def test_templates_differ_from_each_other():
     assert len(set(builtin_hashes())) == len(builtin_hashes()) > 2
 
 

@@ -5,23 +5,26 @@ import json
 import pytest
 
 import tvm_ext
-from tvm_ext import registry, workloads
+from tvm_ext import gpu_targets, registry, workloads
+from tvm_ext.gpus import Gpu
 from tvm_ext.hardware import Cpu
-from tvm_ext.records import log, store
+from tvm_ext.records import log, record, store, versions
 
 
 @pytest.mark.parametrize("path", sorted(store.SHIPPED.glob("*.jsonl")), ids=lambda path: path.name)
-def test_they_are_real_and_current(path):
+def test_they_are_real_and_current(path, monkeypatch):
     """If this fails after a change to a template, tune again, or delete those records."""
     records = log.read(path)
-    (machine,) = map(json.loads, {record.key.machine for record in records})
+    (machine,) = map(json.loads, {each.key.machine for each in records})
     assert not machine["emulated"]
     if machine["kind"] == "cuda":
+        monkeypatch.setattr(gpu_targets, "implied", lambda target: Gpu(**machine["hardware"]))
         target = tvm_ext.target({"kind": "cuda", "arch": "sm_90"}, libs=["cudnn"])
     else:
         target = tvm_ext.target(Cpu(**machine["hardware"]))
-    samples = {(record.key.name, record.code_hash): record for record in records}
-    for (name, code_hash), record in samples.items():
-        workload = workloads.from_json(*json.loads(record.key.args))
-        (found,) = (it for it in registry.implementations(workload, target) if it.name == name)
-        assert store.code_hash(found) == code_hash, name
+    for each in records:
+        workload = workloads.from_json(*json.loads(each.key.args))
+        offered = {it.name: it for it in registry.implementations(workload, target)}
+        found, arrives = offered[each.key.name], json.loads(each.key.kwargs).get("arrives", "NCHW")
+        assert store.key_of(record.machine(target), found, workload, arrives) == each.key
+        assert versions.code_hash(found) == each.code_hash, each.key.name

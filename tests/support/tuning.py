@@ -11,7 +11,7 @@ from tvm import s_tir, te
 import tvm_ext
 from tvm_ext import autotvm, registry
 from tvm_ext.cli import main
-from tvm_ext.records import record, store
+from tvm_ext.records import record, store, versions
 
 SHAPE = (1, 16, 8, 8)
 
@@ -83,6 +83,6 @@ def made_up(name, workload, seconds, target=None, knobs=None, **fields):
     offered = {each.name: each for each in registry.implementations(workload, target)}
     key = store.key_of(record.machine(target), offered[name], workload, "NCHW")
     entity = [[knob, "ot", value] for knob, value in (knobs or {}).items()]
-    code_hash = store.code_hash(offered[name])
+    code_hash = versions.code_hash(offered[name])
     made = record.Record(key, code_hash, 0, entity, [seconds], 0, 0.1, 1.0, is_default=not knobs)
     return made._replace(**fields)

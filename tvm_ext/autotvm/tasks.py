@@ -19,7 +19,7 @@ from tvm_ext.config import Config
 from tvm_ext.errors import Error, gist
 from tvm_ext.kernel import Kernel
 from tvm_ext.passes import select
-from tvm_ext.records import store
+from tvm_ext.records import store, versions
 from tvm_ext.records.record import Key
 from tvm_ext.workloads import Relu, Workload, weighted
 
@@ -116,7 +116,7 @@ class OpTask(Task):
 
     @property
     def code_hash(self) -> str:
-        return store.code_hash(self.implementation)
+        return versions.code_hash(self.implementation)
 
     def key(self, machine: str) -> Key:
         return store.key_of(machine, self.implementation, self.workload, self.arrives)

@@ -10,7 +10,7 @@ from tvm_ext import overrides, registry
 from tvm_ext.errors import Error, suggest
 from tvm_ext.layouts import BLOCKED, PLAIN
 from tvm_ext.passes.surroundings import Surroundings, pass_seconds
-from tvm_ext.records import record, store
+from tvm_ext.records import record, store, versions
 from tvm_ext.registry import Implementation
 from tvm_ext.workloads import Workload
 
@@ -104,7 +104,9 @@ def _by_records(
             for each in offered
         }
         measured = {
-            each.name: source.current(max(keys[each.name], key=source.has), store.code_hash(each))
+            each.name: source.current(
+                max(keys[each.name], key=source.has), versions.code_hash(each)
+            )
             for each in offered
         }
         if not (best := store.winners(measured)):

@@ -5,13 +5,13 @@ import functools
 import json
 import math
 import statistics
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext._versions import SUPPORTED
+from tvm_ext.records import keys, versions
 
 VERSION = "tvm_ext/1"
 #: The key of a target that stands for an emulator.
@@ -85,8 +85,8 @@ def canonical(data: Any) -> str:
 def emulated(spec: targets.TargetSpec) -> Target:
     """`spec` as the target of an emulator, which alone takes the records measured on one."""
     target = targets.target(spec)
-    keys = dict.fromkeys([*map(str, target.keys), EMULATED])
-    return Target({**target.export(), "keys": list(keys)})
+    marked = dict.fromkeys([*map(str, target.keys), EMULATED])
+    return Target({**target.export(), "keys": list(marked)})
 
 
 def machine(target: Target, is_emulated: bool | None = None) -> str:
@@ -98,14 +98,13 @@ def machine(target: Target, is_emulated: bool | None = None) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _machine(kind: str, hardware: Any, is_emulated: bool) -> str:
-    return canonical({"kind": kind, "hardware": asdict(hardware), "emulated": is_emulated})
+    return canonical({"kind": kind, "hardware": keys.brief(hardware), "emulated": is_emulated})
 
 
 def encode(record: Record) -> str:
     """The record's line, without its end."""
-    key = record.key
     data: dict[str, Any] = {
-        "input": [json.loads(key.machine), key.name, json.loads(key.args), json.loads(key.kwargs)],
+        "input": _whole(record.key),
         "config": {
             "index": record.position,
             "code_hash": record.code_hash,
@@ -124,11 +123,19 @@ def encode(record: Record) -> str:
     return json.dumps(data | {name: value for name, value in optional.items() if value})
 
 
+@functools.lru_cache(maxsize=1024)
+def _whole(key: Key) -> list[Any]:
+    where = keys.machine_as(keys.whole, json.loads(key.machine))
+    args = keys.args_as(keys.whole, json.loads(key.args))
+    return list(json.loads(canonical([where, key.name, args, json.loads(key.kwargs)])))
+
+
 def decode_key(data: Any) -> Key:
     """The key that a line's "input" stands for. Raises `ValueError` or `TypeError`."""
     where, name, args, kwargs = data
     if (type(where), type(name), type(args), type(kwargs)) != (dict, str, list, dict):
         raise ValueError('"input" is not [machine, name, args, kwargs]')
+    where, args = keys.machine_as(keys.brief, where), keys.args_as(keys.brief, args)
     return Key(canonical(where), name, canonical(args), canonical(kwargs))
 
 
@@ -152,7 +159,7 @@ def decode(key: Key, data: dict[str, Any]) -> Record:
         raise ValueError('"rematch" has a number that is not positive')
     return Record(
         key,
-        code_hash,
+        versions.upgraded(code_hash),
         config["index"],
         entity,
         costs,

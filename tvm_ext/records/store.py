@@ -13,8 +13,7 @@ from typing import Any
 
 from tvm_ext import layouts, workloads
 from tvm_ext.errors import Error, notice
-from tvm_ext.records import log
-from tvm_ext.records.fingerprint import fingerprint
+from tvm_ext.records import keys, log
 from tvm_ext.records.record import Key, Record, canonical
 from tvm_ext.registry import Implementation
 
@@ -104,17 +103,8 @@ def key_of(
     """The key of an implementation on a layer whose input is in the layout `arrives`."""
     follows = implementation.layout == layouts.ANY and arrives == layouts.BLOCKED
     kwargs = {"arrives": arrives} if follows else {}
-    args = canonical([workloads.to_json(workload)])
+    args = canonical([{"op": workload.op, **keys.brief(workload)}])
     return Key(machine, implementation.name, args, canonical(kwargs))
-
-
-@functools.lru_cache(maxsize=1024)
-def code_hash(implementation: Implementation) -> str:
-    """The fingerprint of all that makes an implementation's kernel."""
-    it = implementation
-    return fingerprint(
-        it.compute, it.schedule, it.pack, it.tables, it.layout, it.out_layout, it.fuses
-    )
 
 
 def load(source: Any) -> Store:

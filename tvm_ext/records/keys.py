@@ -1,0 +1,49 @@
+"""Hardware and workloads as keys. A key leaves out each field that has its default.
+
+So a new field with a default changes no key, and old records still apply. Logs hold every field.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any
+
+from tvm_ext import workloads
+from tvm_ext.gpus import Gpu
+from tvm_ext.hardware import Cpu
+
+#: JSON's data.
+Data = Any
+Form = Callable[[Any], Data]
+
+
+def brief(value: Any) -> Data:
+    """A description or a workload as JSON's data, less its defaults."""
+    if isinstance(value, tuple | list):
+        return list(map(brief, value))
+    if not dataclasses.is_dataclass(value):
+        return value
+    fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return {field.name: brief(given) for field, given in fields if given != field.default}
+
+
+def whole(value: Any) -> Data:
+    return json.loads(json.dumps(dataclasses.asdict(value)))
+
+
+def machine_as(form: Form, machine: dict[str, Data]) -> dict[str, Data]:
+    """A record's machine, with its hardware in `form`. One that we cannot read stays as it is."""
+    try:
+        hardware = (Cpu if machine["kind"] == "llvm" else Gpu)(**machine["hardware"])
+    except (KeyError, TypeError):
+        return machine
+    return machine | {"hardware": form(hardware)}
+
+
+def args_as(form: Form, args: list[Data]) -> list[Data]:
+    """A record's arguments, with the workload in `form` if that is what they are."""
+    try:
+        (workload,) = map(workloads.from_json, args)
+    except (KeyError, TypeError, ValueError):
+        return args
+    return [{"op": workload.op, **form(workload)}]
