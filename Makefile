@@ -19,6 +19,7 @@ test-full: lint $(VENV)/.has-full
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The peers come without their dependencies, which would bring in telemetry and gigabytes more.

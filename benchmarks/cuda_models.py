@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 import tvm_ext
 from tvm_ext.bench.contest import TOLERANCE
 from tvm_ext.records import store
-from tvm_ext.tables import aligned
+from tvm_ext.support.tables import aligned
 
 CONTESTANTS = ("mix", "untuned", "cudnn", "stock", "pytorch")
 

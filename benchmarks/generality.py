@@ -22,7 +22,7 @@ import psutil
 import tvm_ext
 from tvm_ext.bench import local, report
 from tvm_ext.bench.contest import Contest
-from tvm_ext.tables import aligned
+from tvm_ext.support.tables import aligned
 from tvm_ext.zoo.graph import Graph, Value
 from tvm_ext.zoo.weights import Seeded
 

@@ -10,11 +10,12 @@ from pathlib import Path
 import chart
 
 import tvm_ext
-from tvm_ext import files, targets
+from tvm_ext import targets
 from tvm_ext.bench import local, ratios, report
 from tvm_ext.bench.contest import NO_RECORDS, OURS, Contest
 from tvm_ext.cli.options import shapes
-from tvm_ext.tables import aligned
+from tvm_ext.support import files
+from tvm_ext.support.tables import aligned
 
 BUILT_IN = ["resnet18", "resnet50", "mobilenetv2", "espcn"]
 ROUGH = 1e-2

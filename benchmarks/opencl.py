@@ -24,7 +24,9 @@ import tvm
 from tvm import relax
 
 import tvm_ext
-from tvm_ext import api, files, layer, opencl, targets
+from tvm_ext import api, opencl, targets
+from tvm_ext.kernels import layer
+from tvm_ext.support import files
 
 MODELS = ("resnet18", "resnet50", "mobilenetv2", "espcn")
 OPERATORS = ("softmax", "resize", "resize_nearest")

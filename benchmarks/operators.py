@@ -19,7 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tvm_ext
 from tvm_ext.bench import peaks, ratios
-from tvm_ext.tables import aligned
+from tvm_ext.support.tables import aligned
 
 IMAGE = (1, 64, 112, 112)
 CASES = {

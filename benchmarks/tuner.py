@@ -12,7 +12,7 @@ import tvm_ext
 from tvm_ext import api, autotvm
 from tvm_ext.autotvm.trials import Candidate, Trials
 from tvm_ext.records import log as logs
-from tvm_ext.tables import aligned
+from tvm_ext.support.tables import aligned
 from tvm_ext.workloads import Conv2D, Step
 
 EPILOGUE = (Step("bias"), Step("relu"))

@@ -19,18 +19,22 @@ from models import default_models
 from tvm import relax
 
 import tvm_ext
-from tvm_ext import arrays, probe, saved, targets
+from tvm_ext import targets
 from tvm_ext.autotvm import isolation
 from tvm_ext.bench import ratios
 from tvm_ext.bench.contest import TOLERANCE
-from tvm_ext.tables import aligned
+from tvm_ext.runtime import arrays, shared_library
+from tvm_ext.support.tables import aligned
+from tvm_ext.targets import probe
 
 
 def build_candidate(candidate: Any, folder: Path) -> str:
     """One of MetaSchedule's candidates as a library, in a folder that it will delete."""
     rewrite = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
     path = Path(tempfile.mkdtemp(dir=folder), "candidate.so")
-    saved.save(tvm.tirx.build(rewrite(candidate.mod), candidate.target), probe.host_arch(), path)
+    shared_library.save(
+        tvm.tirx.build(rewrite(candidate.mod), candidate.target), probe.host_arch(), path
+    )
     return str(path)
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_ext import probe, zoo
+from tvm_ext import zoo
 from tvm_ext.bench.contest import relative_error
+from tvm_ext.targets import probe
 
 TURN_SECONDS = 0.1
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import tvm
 from tvm import s_tir, tirx
 
-from tvm_ext.lowering.tir import find
-from tvm_ext.lowering.vector_math import REPLACEMENTS
-from tvm_ext.relax_utils import op_name
+from tvm_ext.kernels.lowering.tir import find
+from tvm_ext.kernels.lowering.vector_math import REPLACEMENTS
+from tvm_ext.support.relax_utils import op_name
 
 #: A stage whose expression has grown to more loads than this is stored.
 _MAX_LOADS = 16

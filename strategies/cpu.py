@@ -3,8 +3,8 @@
 from tvm.target import Target
 
 from tvm_ext import targets
-from tvm_ext.layouts import ANY, BLOCKED, PLAIN
-from tvm_ext.registry import Fallback, OpStrategy, register_fallback, register_strategy
+from tvm_ext.kernels.layouts import ANY, BLOCKED, PLAIN
+from tvm_ext.kernels.registry import Fallback, OpStrategy, register_fallback, register_strategy
 from tvm_ext.schedules.cpu import (
     dense,
     generic,

@@ -6,9 +6,8 @@ from typing import Any
 from tvm.target import Target
 
 from tvm_ext import targets
-from tvm_ext.hardware import Cpu
-from tvm_ext.layouts import BLOCKED, PLAIN
-from tvm_ext.registry import OpStrategy, register_strategy
+from tvm_ext.kernels.layouts import BLOCKED, PLAIN
+from tvm_ext.kernels.registry import OpStrategy, register_strategy
 from tvm_ext.schedules.cpu import conv2d_chain as fused
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
@@ -17,6 +16,7 @@ from tvm_ext.schedules.cpu import conv2d_transposed as transposed
 from tvm_ext.schedules.cpu import direct_plan
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
+from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Chain, Conv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 

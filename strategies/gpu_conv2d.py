@@ -5,15 +5,15 @@ import functools
 from tvm.target import Target
 
 from tvm_ext import targets
-from tvm_ext.gpus import Gpu
-from tvm_ext.layouts import BLOCKED, PLAIN
-from tvm_ext.registry import OpStrategy, register_strategy
+from tvm_ext.kernels.layouts import BLOCKED, PLAIN
+from tvm_ext.kernels.registry import OpStrategy, register_strategy
 from tvm_ext.schedules.gpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.gpu import conv2d_direct as direct
 from tvm_ext.schedules.gpu import conv2d_transposed as transposed
-from tvm_ext.schedules.gpu import product_plan
+from tvm_ext.schedules.gpu import gemm_plan
 from tvm_ext.schedules.gpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
+from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -57,6 +57,6 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
 def _fastest_winograd(gpu: Gpu, conv: Conv2D) -> str | None:
     """The transform that the cost model prefers, if it prefers one to the direct algorithm."""
     sizes = direct.product_of(gpu, conv)
-    costs: dict[str | None, float] = {None: product_plan.least_cost(gpu, sizes)}
+    costs: dict[str | None, float] = {None: gemm_plan.least_cost(gpu, sizes)}
     costs |= {name: winograd.cost(gpu, conv) for name, winograd in _WINOGRADS.items()}
     return min(costs, key=costs.__getitem__)

@@ -7,8 +7,8 @@ from typing import Any
 from tvm.target import Target
 
 from tvm_ext import targets
-from tvm_ext.layouts import ANY, CHANNELS_LAST, PLAIN
-from tvm_ext.registry import OpStrategy, register_strategy
+from tvm_ext.kernels.layouts import ANY, CHANNELS_LAST, PLAIN
+from tvm_ext.kernels.registry import OpStrategy, register_strategy
 from tvm_ext.schedules.libraries import calls, cudnn, dnnl, miopen, opencl_blas
 from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Softmax
 from tvm_ext.workloads.epilogue import ALL_STEPS

@@ -9,7 +9,7 @@ os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "100")
 @pytest.fixture
 def own_strategies(monkeypatch):
     """Strategies that the test registers are forgotten afterwards."""
-    from tvm_ext import registry
+    from tvm_ext.kernels import registry
 
     monkeypatch.setattr(registry, "_strategies", list(registry._strategies))
 
@@ -17,6 +17,6 @@ def own_strategies(monkeypatch):
 @pytest.fixture
 def fresh_notices(monkeypatch):
     """Notices that are given once are given again."""
-    from tvm_ext import errors
+    from tvm_ext.support import errors
 
     monkeypatch.setattr(errors, "_given", set())

@@ -3,7 +3,9 @@
 import textwrap
 from pathlib import Path
 
-from tvm_ext.frontends import onnx_ops, tflite_ops, torch_ops
+from tvm_ext.frontends.onnx import ops as onnx_ops
+from tvm_ext.frontends.tflite import ops as tflite_ops
+from tvm_ext.frontends.torch import ops as torch_ops
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

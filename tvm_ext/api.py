@@ -11,13 +11,19 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import files, gpu_targets, layer, passes, probe, progress, saved, targets
-from tvm_ext._tvm import linking, patching, pipelines
-from tvm_ext.errors import Error, gist, suggest
-from tvm_ext.model import Model
-from tvm_ext.passes import sharing
+from tvm_ext import passes, targets
+from tvm_ext._tvm import linking, patching
+from tvm_ext.hooks import pipelines
+from tvm_ext.kernels import layer
+from tvm_ext.passes import zero_copy
 from tvm_ext.passes.copies import HOST_INPUTS
-from tvm_ext.signature import INPUT_NAMES, Signature
+from tvm_ext.records import store
+from tvm_ext.runtime import saved, shared_library
+from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.signature import INPUT_NAMES, Signature
+from tvm_ext.support import files, progress
+from tvm_ext.support.errors import Error, gist, suggest
+from tvm_ext.targets import gpu_targets, probe
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -61,11 +67,7 @@ def compile(
 
 def applying(records: Any) -> contextlib.AbstractContextManager[Any]:
     """A block in which the `records` of `compile` are in force."""
-    if records is None:
-        return contextlib.nullcontext()
-    from tvm_ext.autotvm import apply_history_best
-
-    return apply_history_best(records)
+    return contextlib.nullcontext() if records is None else store.applying(store.load(records))
 
 
 def load(path: files.PathLike, *, device: int | str | None = None) -> Model:
@@ -78,7 +80,7 @@ def load(path: files.PathLike, *, device: int | str | None = None) -> Model:
     manifest.check_runs_on(platform.machine(), probe.host_cpuinfo())
     if manifest.kind in gpu_targets.NATIVE_KINDS:
         gpu_targets.handle(manifest.kind, device)  # Without a runtime, the file would not load.
-    return Model(saved.load_module(path), manifest, (), Path(path).resolve(), device)
+    return Model(shared_library.load_module(path), manifest, (), Path(path).resolve(), device)
 
 
 def supported_target(spec: targets.TargetSpec) -> Target:
@@ -129,8 +131,8 @@ def plan(mod: tvm.IRModule, target: Target) -> Plan:
             pipelines.hint_if_portable(target)
             mod, layers = passes.optimize(mod, target, open_ends=True)
             if not targets.is_gpu(target):
-                mod, shared["shared_inputs"] = sharing.accept_unaligned_inputs(mod)
-                shared["shared_outputs"] = sharing.fresh_outputs(mod)
+                mod, shared["shared_inputs"] = zero_copy.accept_unaligned_inputs(mod)
+                shared["shared_outputs"] = zero_copy.fresh_outputs(mod)
             mod = passes.finish(mod, target)
         elif targets.is_gpu(target):
             mod, layers = relax.get_default_pipeline(target)(mod), []

@@ -1,65 +1,6 @@
-"""The arithmetic of a workload's epilogue, for a template to apply to its result."""
+"""The arithmetic of an epilogue, for your own templates. docs/strategies.md describes it."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from tvm_ext.kernels.epilogue import apply, apply_step
+from tvm_ext.ops.scalar import clip, relu
 
-from tvm import te, tirx
-
-from tvm_ext.workloads.epilogue import TENSOR_STEPS, Epilogue, Step
-
-
-def _real(value: float) -> Any:
-    return tirx.const(value, "float32")
-
-
-def clip(x: Any, low: float | None, high: float | None = None) -> Any:
-    """`x` held between the bounds. Unlike `te.max` and `te.min`, this keeps a NaN."""
-    x = tirx.convert(x)
-    for bound, is_low in ((low, True), (high, False)):
-        if bound is not None and bound != (-math.inf if is_low else math.inf):
-            limit = tirx.const(bound, x.ty.dtype)
-            x = tirx.Select(x < limit if is_low else limit < x, limit, x)
-    return x
-
-
-def relu(x: Any) -> Any:
-    """`max(x, 0)`, which keeps a NaN."""
-    return clip(x, 0)
-
-
-def apply_step(step: Step, x: Any, operand: Any = None) -> Any:
-    """One step of `x`, given the matching element of the step's operand."""
-    match step.kind:
-        case "bias" | "residual":
-            return x + operand
-        case "scale":
-            return x * operand
-        case "relu":
-            return relu(x)
-        case "clip":
-            return clip(x, *step.params)
-        case "leaky_relu":
-            return tirx.Select(x < _real(0), x * _real(step.params[0]), x)
-        case "prelu":
-            return tirx.Select(x < _real(0), x * operand, x)
-        case "sigmoid":
-            return tirx.sigmoid(x)
-        case "silu":
-            return x * tirx.sigmoid(x)
-        case "hard_swish":
-            return x * clip(x * _real(1 / 6) + _real(0.5), 0, 1)
-    raise ValueError(f"unknown step {step.kind}")
-
-
-def apply(
-    epilogue: Epilogue, x: Any, operands: Sequence[te.Tensor], at: Sequence[Any], channel: Any
-) -> Any:
-    """The epilogue of `x`, which is the output's element `at`, in the given `channel`."""
-    remaining = iter(operands)
-    for step in epilogue:
-        operand = None
-        if step.takes_operand:
-            operand = next(remaining)(*(at if step.kind in TENSOR_STEPS else [channel]))
-        x = apply_step(step, x, operand)
-    return x
+__all__ = ["apply", "apply_step", "clip", "relu"]

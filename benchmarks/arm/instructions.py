@@ -21,7 +21,7 @@ import tvm_ext
 from tvm_ext import deploy, zoo
 from tvm_ext.bench.contest import TOLERANCE, relative_error
 from tvm_ext.native.cache import cached
-from tvm_ext.tables import aligned
+from tvm_ext.support.tables import aligned
 
 HERE = Path(__file__).resolve().parent
 RUNTIMES = ("tvm_ext", "onnxruntime", "ncnn")

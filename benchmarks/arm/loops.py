@@ -9,10 +9,11 @@ import numpy as np
 import tvm
 
 import tvm_ext
-from tvm_ext import lowering, registry, targets
-from tvm_ext.config import Config
-from tvm_ext.kernel import Kernel
-from tvm_ext.tables import aligned
+from tvm_ext import targets
+from tvm_ext.kernels import lowering, registry
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.support.tables import aligned
 from tvm_ext.workloads import Conv2D
 
 #: 128-bit fmla instructions in one cycle, at best.

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, te, tirx
 
-from tvm_ext import epilogue
-from tvm_ext.config import Config
-from tvm_ext.layouts import pad_axis
+from tvm_ext.kernels import epilogue
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import direct_plan, loops

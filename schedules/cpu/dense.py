@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm import s_tir, te
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.config import Config
-from tvm_ext.lowering import hints
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops, tiles
 from tvm_ext.schedules.cpu.tiles import Tile, ceil_div
 from tvm_ext.workloads import Dense

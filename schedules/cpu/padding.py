@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext.lowering import hints
+from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.workloads import Conv2D
 

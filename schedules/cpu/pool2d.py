@@ -8,8 +8,8 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext.config import Config
-from tvm_ext.lowering import hints
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.workloads import Pool2D
 

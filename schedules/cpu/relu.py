@@ -4,8 +4,8 @@ import math
 
 from tvm import s_tir, te
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.config import Config
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.workloads import Relu
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, te, tirx
 
-from tvm_ext.config import Config
-from tvm_ext.lowering import hints
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.lowering import hints
 from tvm_ext.ops import resize as portable
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.winograd import pick

@@ -8,11 +8,11 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext import epilogue
-from tvm_ext.config import Config
-from tvm_ext.schedules.gpu import items
+from tvm_ext.kernels import epilogue
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.conv2d_direct import blocked_weights
-from tvm_ext.schedules.gpu.items import ceil_div
+from tvm_ext.schedules.gpu.work_items import ceil_div
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
@@ -27,7 +27,7 @@ def is_depthwise(conv: Conv2D) -> bool:
 
 def choose(cfg: Config, conv: Conv2D) -> int:
     """Define the knob, and return the rows of a work-item."""
-    gpu = items.gpu_of(cfg)
+    gpu = work_items.gpu_of(cfg)
     vectors = math.prod(conv.out_shape) // gpu.lanes
     # Rows share their weights and most of their inputs, but only spare items can be given up.
     plenty = is_depthwise(conv) and vectors >= 2 * gpu.saturation and conv.out_shape[2] > 1
@@ -44,9 +44,9 @@ def _source(conv: Conv2D, axis: int, out: Any, tap: Any) -> tuple[Any, Any]:
     stride, size = conv.strides[axis], conv.shape[2 + axis]
     shift = tap * conv.dilation[axis] - conv.padding[axis]
     if not conv.transposed:
-        return out * stride + shift, items.within(out * stride + shift, size)
+        return out * stride + shift, work_items.within(out * stride + shift, size)
     at = out - shift
-    return at // stride, tirx.all(at % stride == 0, items.within(at, size * stride))
+    return at // stride, tirx.all(at % stride == 0, work_items.within(at, size * stride))
 
 
 def compute(
@@ -66,7 +66,7 @@ def compute(
             group = te.min(block * lanes + lane, channels - 1) // (channels // conv.groups)
             channel = group * conv.weight_shape[1] + member
             value = data[image, channel // lanes, y, x, channel % lanes]
-        value = tirx.if_then_else(tirx.all(has_y, has_x), value, items.ZERO)
+        value = tirx.if_then_else(tirx.all(has_y, has_x), value, work_items.ZERO)
         return te.sum(value * weight[block, tap_y, tap_x, member, 0, lane], [member, tap_y, tap_x])
 
     blocks = ceil_div(channels, lanes)
@@ -84,14 +84,14 @@ def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     image, block, row, col, lane = sch.get_loops("out")
     band, row = sch.split(row, [None, choose(cfg, conv)])
     sch.reorder(band, col, row)
-    items.flatten(sch, [row, lane])
-    *_, row, own_col, lane, member, tap_y, tap_x = items.place(sch, "sums", col)
+    work_items.flatten(sch, [row, lane])
+    *_, row, own_col, lane, member, tap_y, tap_x = work_items.place(sch, "sums", col)
     sch.reorder(own_col, member, tap_y, tap_x, row, lane)
     if is_depthwise(conv):
         taps = [tap_y, tap_x] if math.prod(conv.kernel) <= _MAX_UNROLLED_TAPS else []
-        items.flatten(sch, [*taps, row, lane])
+        work_items.flatten(sch, [*taps, row, lane])
     else:
         sch.unroll(row)
         sch.unroll(lane)
-    items.spread(cfg, sch, [image, block, band, col])
+    work_items.spread(cfg, sch, [image, block, band, col])
     sch.decompose_reduction("sums", member)

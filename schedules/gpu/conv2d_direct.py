@@ -6,12 +6,12 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.config import Config
-from tvm_ext.gpus import Gpu
-from tvm_ext.schedules.gpu import items, product
-from tvm_ext.schedules.gpu.items import ceil_div
-from tvm_ext.schedules.gpu.product_plan import Product
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import gemm, work_items
+from tvm_ext.schedules.gpu.gemm_plan import Product
+from tvm_ext.schedules.gpu.work_items import ceil_div
+from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 
@@ -73,7 +73,7 @@ def compute(
     cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
 ) -> te.Tensor:
     """The product's stages, "totals" and "out"."""
-    gpu, blocked = items.gpu_of(cfg), len(data.shape) == 5
+    gpu, blocked = work_items.gpu_of(cfg), len(data.shape) == 5
     sizes, (height, width) = product_of(gpu, conv, blocked), conv.shape[2:]
     images, area = conv.shape[0], math.prod(conv.out_shape[2:])
     planes = (images, conv.groups, sizes.chunks, height * width)
@@ -89,15 +89,15 @@ def compute(
             x = col * conv.strides[1] + tap_x * conv.dilation[1] - conv.padding[1]
             value = source[image, group, chunk, y * width + x, channel]
             if any(conv.padding):
-                inside = tirx.all(items.within(y, height), items.within(x, width))
-                value = tirx.if_then_else(inside, value, items.ZERO)
+                inside = tirx.all(work_items.within(y, height), work_items.within(x, width))
+                value = tirx.if_then_else(inside, value, work_items.ZERO)
         at = chunk * sizes.chunk_size + channel
-        return items.real_lanes(value, at, conv.weight_shape[1], sizes.chunk_size)
+        return work_items.real_lanes(value, at, conv.weight_shape[1], sizes.chunk_size)
 
     def out_block(group: Any, block: Any) -> Any:
         return group * sizes.blocks + block
 
-    total = product.sums(cfg, sizes, read, lambda i, b, *rest: weight(out_block(i, b), *rest))
+    total = gemm.sums(cfg, sizes, read, lambda i, b, *rest: weight(out_block(i, b), *rest))
     totals = te.compute((conv.groups, sizes.blocks, sizes.pixels, gpu.lanes), total, "totals")
     shape = (images, conv.groups, sizes.blocks, area, gpu.lanes)
     flat = flat_operands(conv.epilogue, operands, shape)
@@ -118,9 +118,9 @@ def _folded_loops(sch: s_tir.Schedule) -> Sequence[Any]:
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The product's schedule."""
-    product.schedule(cfg, product_of(items.gpu_of(cfg), conv), sch, _folded_loops(sch))
+    gemm.schedule(cfg, product_of(work_items.gpu_of(cfg), conv), sch, _folded_loops(sch))
 
 
 def schedule_first_layer(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The product's schedule, for a plain input."""
-    product.schedule(cfg, product_of(items.gpu_of(cfg), conv, False), sch, _folded_loops(sch))
+    gemm.schedule(cfg, product_of(work_items.gpu_of(cfg), conv, False), sch, _folded_loops(sch))

@@ -10,13 +10,13 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.config import Config
-from tvm_ext.gpus import Gpu
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import conv2d_direct as direct
-from tvm_ext.schedules.gpu import items, product
-from tvm_ext.schedules.gpu.items import ceil_div
-from tvm_ext.schedules.gpu.product_plan import Product
+from tvm_ext.schedules.gpu import gemm, work_items
+from tvm_ext.schedules.gpu.gemm_plan import Product
+from tvm_ext.schedules.gpu.work_items import ceil_div
+from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
@@ -53,7 +53,7 @@ def compute(
     cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
 ) -> te.Tensor:
     """The product's stages, "phases" and "out"."""
-    gpu = items.gpu_of(cfg)
+    gpu = work_items.gpu_of(cfg)
     sizes, lanes, (stride_y, stride_x) = _product(gpu, conv), gpu.lanes, conv.strides
     count, width = stride_y * stride_x, _phase_size(conv, 1)
 
@@ -65,17 +65,19 @@ def compute(
         x = pixel % width + conv.padding[1] // stride_x - tap_x
         # A padded tap reads nothing, so that its zero weight cannot spread a NaN.
         real = zip(kernel_position(batch, tap_y, tap_x), conv.kernel, strict=True)
-        inside = [items.within(y, conv.shape[2]), items.within(x, conv.shape[3])]
+        inside = [work_items.within(y, conv.shape[2]), work_items.within(x, conv.shape[3])]
         image, group = batch // count // conv.groups, batch // count % conv.groups
         value = data[image, group * sizes.chunks + chunk, y, x, channel]
-        value = tirx.if_then_else(tirx.all(*inside, *(a < b for a, b in real)), value, items.ZERO)
-        return items.real_lanes(value, chunk * lanes + channel, conv.weight_shape[1], lanes)
+        value = tirx.if_then_else(
+            tirx.all(*inside, *(a < b for a, b in real)), value, work_items.ZERO
+        )
+        return work_items.real_lanes(value, chunk * lanes + channel, conv.weight_shape[1], lanes)
 
     def factor(batch: Any, block: Any, tap_y: Any, tap_x: Any, *rest: Any) -> Any:
         column = batch // count % conv.groups * sizes.blocks + block
         return weight(column, *kernel_position(batch, tap_y, tap_x), *rest)
 
-    total = product.sums(cfg, sizes, read, factor)
+    total = gemm.sums(cfg, sizes, read, factor)
     phases = te.compute((sizes.batch, sizes.blocks, sizes.pixels, lanes), total, "phases")
 
     def interleave(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
@@ -92,5 +94,5 @@ def compute(
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The product's schedule, then a work-item for each output vector."""
-    product.schedule(cfg, _product(items.gpu_of(cfg), conv), sch, sch.get_loops("phases"))
-    items.elementwise(cfg, sch, "out")
+    gemm.schedule(cfg, _product(work_items.gpu_of(cfg), conv), sch, sch.get_loops("phases"))
+    work_items.elementwise(cfg, sch, "out")

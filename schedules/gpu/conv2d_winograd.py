@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, te, tirx
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.config import Config
-from tvm_ext.gpus import Gpu
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import conv2d_direct as direct
-from tvm_ext.schedules.gpu import items, product, product_plan
-from tvm_ext.schedules.gpu.items import ceil_div
-from tvm_ext.schedules.gpu.product_plan import Product
+from tvm_ext.schedules.gpu import gemm, gemm_plan, work_items
+from tvm_ext.schedules.gpu.gemm_plan import Product
+from tvm_ext.schedules.gpu.work_items import ceil_div
 from tvm_ext.schedules.winograd import Transform, pick
+from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
@@ -48,7 +48,7 @@ class Winograd:
         sizes = self._product(gpu, conv)
         vectors = sizes.batch * sizes.pixels * (sizes.blocks + sizes.chunks)
         moving = 2 * _TRAFFIC_COST * vectors / (gpu.cores * gpu.warp)
-        return product_plan.least_cost(gpu, sizes) + moving + 2 * _LAUNCH_COST
+        return gemm_plan.least_cost(gpu, sizes) + moving + 2 * _LAUNCH_COST
 
     def pack(self, cfg: Config, conv: Conv2D, weight: Any) -> Any:
         """The transformed weights, as (point, block, chunk, channel in the chunk, lane)."""
@@ -63,10 +63,12 @@ class Winograd:
         def load(chunk: Any, tile: Any, i: Any, j: Any, lane: Any) -> Any:
             y = tile // cols % rows * transform.outputs + i - conv.padding[0]
             x = tile % cols * transform.outputs + j - conv.padding[1]
-            inside = tirx.all(items.within(y, conv.shape[2]), items.within(x, conv.shape[3]))
+            inside = tirx.all(
+                work_items.within(y, conv.shape[2]), work_items.within(x, conv.shape[3])
+            )
             value = data[tile // (rows * cols), chunk, y, x, lane]
-            value = tirx.if_then_else(inside, value, items.ZERO)
-            return items.real_lanes(value, chunk * lanes + lane, conv.in_channels, lanes)
+            value = tirx.if_then_else(inside, value, work_items.ZERO)
+            return work_items.real_lanes(value, chunk * lanes + lane, conv.in_channels, lanes)
 
         def down(chunk: Any, tile: Any, i: Any, j: Any, lane: Any) -> Any:
             return pick(i, transform.of_input([window[chunk, tile, n, j, lane] for n in points]))
@@ -83,11 +85,11 @@ class Winograd:
         self, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
     ) -> te.Tensor:
         """The stages of the input's transform, of the product, and of the output's transform."""
-        sizes, transform = self._product(items.gpu_of(cfg), conv), self.transform
+        sizes, transform = self._product(work_items.gpu_of(cfg), conv), self.transform
         size, side, lanes = transform.size, transform.outputs, sizes.chunk_size
         batch, rows, cols = self._tiles(conv)
         points = self._transformed_input(conv, sizes, data)
-        total = product.sums(
+        total = gemm.sums(
             cfg,
             sizes,
             lambda at, tile, _y, _x, chunk, lane: points[at // size, at % size, chunk, tile, lane],
@@ -116,16 +118,16 @@ class Winograd:
         row, y = sch.split(y, [None, self.transform.outputs])
         col, x = sch.split(x, [None, self.transform.outputs])
         sch.reorder(row, col, y, x)
-        item = items.spread(cfg, sch, [image, block, row, col])
-        items.flatten(sch, items.place(sch, "half_out", item)[-3:])
-        items.flatten(sch, [y, x, lane])
+        item = work_items.spread(cfg, sch, [image, block, row, col])
+        work_items.flatten(sch, work_items.place(sch, "half_out", item)[-3:])
+        work_items.flatten(sch, [y, x, lane])
 
-        sizes = self._product(items.gpu_of(cfg), conv)
-        product.schedule(cfg, sizes, sch, sch.get_loops("products"))
+        sizes = self._product(work_items.gpu_of(cfg), conv)
+        gemm.schedule(cfg, sizes, sch, sch.get_loops("products"))
 
         i, j, chunk, tile, lane = sch.get_loops("points")
         sch.reorder(chunk, tile, i, j)
-        item = items.spread(cfg, sch, [chunk, tile])
+        item = work_items.spread(cfg, sch, [chunk, tile])
         for name in ("half_in", "window"):
-            items.flatten(sch, items.place(sch, name, item)[-3:])
-        items.flatten(sch, [i, j, lane])
+            work_items.flatten(sch, work_items.place(sch, name, item)[-3:])
+        work_items.flatten(sch, [i, j, lane])

@@ -5,20 +5,20 @@ from typing import Any
 
 from tvm import s_tir, te
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.config import Config
-from tvm_ext.schedules.gpu import items, product
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import gemm, work_items
 from tvm_ext.schedules.gpu.conv2d_direct import blocked_weights, flat_operands
-from tvm_ext.schedules.gpu.product_plan import Product
+from tvm_ext.schedules.gpu.gemm_plan import Product
 from tvm_ext.workloads import Dense
 
 VERSION = 1
 
 
 def _product(cfg: Config, dense: Dense) -> Product:
-    gpu, depth = items.gpu_of(cfg), dense.shape[-1]
-    chunk_size = items.vector_width(gpu, depth)
-    blocks = items.ceil_div(dense.out_channels, gpu.lanes)
+    gpu, depth = work_items.gpu_of(cfg), dense.shape[-1]
+    chunk_size = work_items.vector_width(gpu, depth)
+    blocks = work_items.ceil_div(dense.out_channels, gpu.lanes)
     return Product(1, blocks, math.prod(dense.shape[:-1]), depth // chunk_size, chunk_size)
 
 
@@ -34,7 +34,7 @@ def compute(
     """The product's stages, and "out"."""
     sizes, lanes = _product(cfg, dense), cfg.hardware.lanes
     matrix = layouts.reshaped(data, (sizes.pixels, sizes.chunks, sizes.chunk_size))
-    total = product.sums(
+    total = gemm.sums(
         cfg, sizes, lambda _, row, _y, _x, *at: matrix(row, *at), lambda _, *at: weight(*at)
     )
     shape = (1, sizes.pixels, dense.out_channels)
@@ -51,4 +51,4 @@ def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
     """The product's schedule."""
     batch, row, channel = sch.get_loops("out")
     block, lane = sch.split(channel, [None, cfg.hardware.lanes])
-    product.schedule(cfg, _product(cfg, dense), sch, [batch, block, row, lane])
+    gemm.schedule(cfg, _product(cfg, dense), sch, [batch, block, row, lane])

@@ -7,10 +7,10 @@ import tvm
 from tvm import s_tir, tirx
 from tvm_ffi import structural_walk
 
-from tvm_ext.config import Config
-from tvm_ext.gpus import Gpu
+from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import inlining
-from tvm_ext.schedules.gpu import items
+from tvm_ext.schedules.gpu import work_items
+from tvm_ext.targets.gpus import Gpu
 
 #: What a size that is only known at run time counts as.
 _UNKNOWN_SIZE = 256
@@ -64,7 +64,7 @@ def schedule(cfg: Config, workload: None, sch: s_tir.Schedule) -> None:
     """Inline what is cheap to repeat, then give each element that is left to a work-item."""
     inlining.inline(sch, _worth_inlining)
     for block in sch.get_child_blocks(sch.get_sblock("root")):
-        _schedule_stage(sch, items.gpu_of(cfg), block)
+        _schedule_stage(sch, work_items.gpu_of(cfg), block)
 
 
 def _worth_inlining(sch: s_tir.Schedule, block: Any) -> bool:
@@ -91,13 +91,13 @@ def _schedule_stage(sch: s_tir.Schedule, gpu: Gpu, block: Any) -> None:
     outputs, single = _size(sch, spatial), len(sch.get(block).writes) == 1
     few = outputs * gpu.warp <= 4 * gpu.saturation
     if single and few and gpu.local_memory and _size(sch, summed) >= _LONG_REDUCTION:
-        threads = items.powers_of_two(min(gpu.max_threads, _size(sch, summed) // 4))[-1]
+        threads = work_items.powers_of_two(min(gpu.max_threads, _size(sch, summed) // 4))[-1]
         step, item = sch.split(sch.fuse(*summed), [None, threads])
         sch.reorder(item, step)
         sch.bind(sch.fuse(*spatial), "blockIdx.x")
         sch.bind(item, "threadIdx.x")
         return
-    sizes = items.powers_of_two(min(gpu.max_threads, max(gpu.warp, outputs // gpu.cores)))
+    sizes = work_items.powers_of_two(min(gpu.max_threads, max(gpu.warp, outputs // gpu.cores)))
     group, item = sch.split(sch.fuse(*spatial), [None, sizes[-1]])
     sch.bind(group, "blockIdx.x")
     sch.bind(item, "threadIdx.x")

@@ -9,8 +9,8 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext.config import Config
-from tvm_ext.schedules.gpu import items
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import work_items
 from tvm_ext.workloads import Pool2D
 
 VERSION = 1
@@ -29,7 +29,7 @@ def _start(pool: Pool2D, axis: int, out: Any) -> Any:
 def _reduced(pool: Pool2D, source: te.Tensor, axes: tuple[int, ...], name: str) -> te.Tensor:
     """`source` reduced over the window along `axes`, where 0 is the height."""
     taps = [te.reduce_axis((0, pool.kernel[axis]), "tap") for axis in axes]
-    reduce, neutral = (items.largest, -math.inf) if pool.kind == "max" else (te.sum, 0)
+    reduce, neutral = (work_items.largest, -math.inf) if pool.kind == "max" else (te.sum, 0)
     shape = list(source.shape)
     for axis in axes:
         shape[2 + axis] = pool.out_size[axis]
@@ -38,7 +38,7 @@ def _reduced(pool: Pool2D, source: te.Tensor, axes: tuple[int, ...], name: str) 
         at = list(out)
         for axis, tap in zip(axes, taps, strict=True):
             at[2 + axis] = _start(pool, axis, out[2 + axis]) + tap * pool.dilation[axis]
-        inside = tirx.all(*(items.within(at[2 + axis], pool.shape[2 + axis]) for axis in axes))
+        inside = tirx.all(*(work_items.within(at[2 + axis], pool.shape[2 + axis]) for axis in axes))
         return reduce(tirx.if_then_else(inside, source(*at), tirx.const(neutral, "float32")), taps)
 
     return te.compute(shape, element, name)
@@ -75,10 +75,10 @@ def schedule(cfg: Config, pool: Pool2D, sch: s_tir.Schedule) -> None:
     kernels = {"out": "window"} | ({"columns": "column"} if _in_two_passes(cfg, pool) else {})
     for result, reduction in kernels.items():
         *outer, lane = sch.get_loops(result)
-        items.flatten(sch, [lane])
-        lane, *taps = items.place(sch, reduction, outer[-1])[4:]
+        work_items.flatten(sch, [lane])
+        lane, *taps = work_items.place(sch, reduction, outer[-1])[4:]
         sch.reorder(*taps, lane)
-        items.flatten(sch, [lane])
-        items.spread(cfg, sch, outer)
+        work_items.flatten(sch, [lane])
+        work_items.spread(cfg, sch, outer)
         sch.decompose_reduction(reduction, taps[0])
-        items.unroll_by(sch, taps[-1], 8)
+        work_items.unroll_by(sch, taps[-1], 8)

@@ -4,9 +4,9 @@ import math
 
 from tvm import s_tir, te
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.config import Config
-from tvm_ext.schedules.gpu import items
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import work_items
 from tvm_ext.workloads import Relu
 
 VERSION = 1
@@ -20,4 +20,4 @@ def compute(cfg: Config, relu: Relu, data: te.Tensor) -> te.Tensor:
 
 def schedule(cfg: Config, relu: Relu, sch: s_tir.Schedule) -> None:
     """A work-item for each vector."""
-    items.elementwise(cfg, sch, "out")
+    work_items.elementwise(cfg, sch, "out")

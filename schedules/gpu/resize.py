@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, te, tirx
 
-from tvm_ext.config import Config
+from tvm_ext.kernels.config import Config
 from tvm_ext.ops import resize as portable
-from tvm_ext.schedules.gpu import items
+from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.winograd import pick
 from tvm_ext.workloads import Resize
 
@@ -77,7 +77,7 @@ def _repeated(resize: Resize, cycle: _Cycle, source: te.Tensor) -> te.Tensor:
             if resize.mode == "nearest":
                 return tap(offsets[0])
             pairs = zip(offsets, weights, strict=True)
-            return items.tree([tap(offset) * tirx.const(w, "float32") for offset, w in pairs])
+            return work_items.tree([tap(offset) * tirx.const(w, "float32") for offset, w in pairs])
 
         return pick(at[axis] % scale, list(map(phase, cycle.offsets, cycle.weights)))
 
@@ -97,10 +97,10 @@ def compute(cfg: Config, resize: Resize, data: te.Tensor, *taps: te.Tensor) -> t
 
 def _rows(cfg: Config, resize: Resize) -> int:
     """Define the knob, and return the rows of a work-item."""
-    gpu = items.gpu_of(cfg)
+    gpu = work_items.gpu_of(cfg)
     spare = math.prod(resize.out_shape) // (gpu.lanes * gpu.saturation)
     most = 1 if resize.mode == "cubic" else 4
-    return cfg.define_knob("rows", [1, 2, 4], items.powers_of_two(min(spare, most))[-1])
+    return cfg.define_knob("rows", [1, 2, 4], work_items.powers_of_two(min(spare, most))[-1])
 
 
 def schedule(cfg: Config, resize: Resize, sch: s_tir.Schedule) -> None:
@@ -110,11 +110,11 @@ def schedule(cfg: Config, resize: Resize, sch: s_tir.Schedule) -> None:
     for stage in stages if fused else stages[-1:]:
         sch.compute_inline(stage)
     for stage in [] if fused else stages[:-1]:
-        items.spread(cfg, sch, sch.get_loops(stage))
+        work_items.spread(cfg, sch, sch.get_loops(stage))
 
     *outer, last = sch.get_loops(out)
     blocked = len(outer) == len(resize.shape)
-    width = items.vector_width(items.gpu_of(cfg), items.extent(sch, last))
+    width = work_items.vector_width(work_items.gpu_of(cfg), work_items.extent(sch, last))
     vectors, lane = sch.split(last, [None, width])
     outer.append(vectors)
     tile = [lane]
@@ -124,10 +124,10 @@ def schedule(cfg: Config, resize: Resize, sch: s_tir.Schedule) -> None:
         outer[height], row = sch.split(outer[height], [None, rows])
         sch.reorder(*outer, row, lane)
         tile = [row, lane]
-    own = items.place(sch, "values", items.spread(cfg, sch, outer))
-    items.flatten(sch, tile)
+    own = work_items.place(sch, "values", work_items.spread(cfg, sch, outer))
+    work_items.flatten(sch, tile)
     if blocked:
-        items.flatten(sch, own)
+        work_items.flatten(sch, own)
     else:
         for loop in own:
             sch.unroll(loop)

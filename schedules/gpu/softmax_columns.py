@@ -4,9 +4,9 @@ from typing import Any
 
 from tvm import s_tir, te
 
-from tvm_ext import layouts
-from tvm_ext.config import Config
-from tvm_ext.schedules.gpu import items
+from tvm_ext.kernels import layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.softmax_group import sizes
 from tvm_ext.workloads import Softmax
 
@@ -21,7 +21,9 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     outer, length, inner = sizes(softmax)
     view = layouts.reshaped(data, (outer, length, inner))
     first, second = (te.reduce_axis((0, length), "along") for _ in range(2))
-    top = te.compute((outer, inner), lambda s, c: items.largest(view[s, first, c], first), "max")
+    top = te.compute(
+        (outer, inner), lambda s, c: work_items.largest(view[s, first, c], first), "max"
+    )
     total = te.compute(
         top.shape, lambda s, c: te.sum(te.exp(view[s, second, c] - top[s, c]), second), "sum"
     )
@@ -40,19 +42,19 @@ def normalized(softmax: Softmax, view: te.Tensor, top: Any, total: Any) -> te.Te
 
 def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     """Neighbouring items take neighbouring columns, as vectors if there are plenty."""
-    gpu, (outer, _, inner) = items.gpu_of(cfg), sizes(softmax)
-    widths = items.powers_of_two(items.vector_width(gpu, inner))
+    gpu, (outer, _, inner) = work_items.gpu_of(cfg), sizes(softmax)
+    widths = work_items.powers_of_two(work_items.vector_width(gpu, inner))
     plenty = outer * inner >= widths[-1] * gpu.saturation
     slab, index, column = sch.get_loops("out")
     column, lane = sch.split(column, [None, cfg.define_knob("width", widths, widths[-plenty])])
     sch.reorder(slab, column, index, lane)
-    items.unroll_by(sch, index, 8)
-    items.flatten(sch, [lane])
-    placed = {name: items.place(sch, name, column) for name in ("sum", "max")}
+    work_items.unroll_by(sch, index, 8)
+    work_items.flatten(sch, [lane])
+    placed = {name: work_items.place(sch, name, column) for name in ("sum", "max")}
     for _, lane, along in placed.values():
         sch.reorder(along, lane)
-        items.flatten(sch, [lane])
-    items.spread(cfg, sch, [slab, column])
+        work_items.flatten(sch, [lane])
+    work_items.spread(cfg, sch, [slab, column])
     for name, (*_, along) in placed.items():
         sch.decompose_reduction(name, along)
-        items.unroll_by(sch, along, 8)
+        work_items.unroll_by(sch, along, 8)

@@ -10,12 +10,12 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext import layouts
-from tvm_ext.config import Config
-from tvm_ext.gpus import Gpu
-from tvm_ext.hardware import FLOAT_BYTES
-from tvm_ext.schedules.gpu import items
-from tvm_ext.schedules.gpu.items import ceil_div
+from tvm_ext.kernels import layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import work_items
+from tvm_ext.schedules.gpu.work_items import ceil_div
+from tvm_ext.targets.cpus import FLOAT_BYTES
+from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Softmax
 
 VERSION = 1
@@ -47,13 +47,15 @@ def applies(gpu: Gpu, softmax: Softmax) -> bool:
 
 def choose(cfg: Config, softmax: Softmax) -> Plan:
     """Define the knob, and return the plan that it describes."""
-    gpu, (outer, length, inner) = items.gpu_of(cfg), sizes(softmax)
-    width = items.vector_width(gpu, length) if inner == 1 else 1
+    gpu, (outer, length, inner) = work_items.gpu_of(cfg), sizes(softmax)
+    width = work_items.vector_width(gpu, length) if inner == 1 else 1
     vectors = length // width
-    choices = items.powers_of_two(min(gpu.max_threads, _RADIX**2, items.covering(vectors)))
+    choices = work_items.powers_of_two(
+        min(gpu.max_threads, _RADIX**2, work_items.covering(vectors))
+    )
     # Four loads for each item pay for the reductions, if rows are left to fill the device.
     wanted = max(ceil_div(vectors, 4), gpu.warp, gpu.saturation // (outer * inner))
-    threads = cfg.define_knob("threads", choices, min(items.covering(wanted), choices[-1]))
+    threads = cfg.define_knob("threads", choices, min(work_items.covering(wanted), choices[-1]))
     steps = ceil_div(vectors, threads)
     return Plan(threads, steps, width, steps <= gpu.accumulators)
 
@@ -67,11 +69,13 @@ def _across_group(own: te.Tensor, join: Callable[..., Any], name: str) -> te.Ten
 
     def some(slab: Any, column: Any, item: Any) -> Any:
         terms = [shared[slab, column, n * second + item % second] for n in range(first)]
-        return items.tree(terms, join)
+        return work_items.tree(terms, join)
 
     part = te.compute(own.shape, some, f"{name}_part")
     return te.compute(
-        own.shape, lambda s, c, _: items.tree([part[s, c, n] for n in range(second)], join), name
+        own.shape,
+        lambda s, c, _: work_items.tree([part[s, c, n] for n in range(second)], join),
+        name,
     )
 
 
@@ -96,12 +100,12 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
         )
         own = te.compute(
             team,
-            lambda *at: items.tree([lanes(*at, n) for n in range(plan.width)], join),
+            lambda *at: work_items.tree([lanes(*at, n) for n in range(plan.width)], join),
             f"{name}_own",
         )
         return _across_group(own, join, name)
 
-    top = reduced(values, items.largest, tirx.Max, "max")
+    top = reduced(values, work_items.largest, tirx.Max, "max")
     exps = te.compute(values.shape, lambda *at: te.exp(values[at] - top[at[:3]]), "exp")
     total = reduced(exps, te.sum, tirx.Add, "sum")
     factor = te.compute(
@@ -127,15 +131,15 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     row = sch.fuse(slab, column)
 
     def steps(step: Any, lane: Any) -> Any:
-        items.flatten(sch, [lane])
-        return items.unroll_by(sch, step, plan.steps if plan.in_registers else 4)[0]
+        work_items.flatten(sch, [lane])
+        return work_items.unroll_by(sch, step, plan.steps if plan.in_registers else 4)[0]
 
     stages = ["values", "max_lanes", "max_shared", "max_part", "max"]
     stages += ["exp", "sum_lanes", "sum_shared", "sum_part", "sum", "factor"]
     if not plan.in_registers:
         stages = [name for name in stages if name not in ("values", "exp")]
     placed = {
-        name: items.place(
+        name: work_items.place(
             sch, name, row, "shared" if name.endswith(("shared", "part")) else "local"
         )
         for name in reversed(stages)
@@ -144,7 +148,7 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     sch.bind(item, "threadIdx.x")
     steps(step, lane)
     for name, (_, _, item, *inner) in placed.items():
-        items.bind(sch, item, plan.threads, "x")
+        work_items.bind(sch, item, plan.threads, "x")
         if name.endswith("lanes"):
             inner.reverse()
             sch.reorder(*inner)

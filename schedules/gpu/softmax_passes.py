@@ -10,9 +10,9 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext import layouts
-from tvm_ext.config import Config
-from tvm_ext.schedules.gpu import items
+from tvm_ext.kernels import layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.softmax_columns import normalized
 from tvm_ext.schedules.gpu.softmax_group import sizes
 from tvm_ext.workloads import Softmax
@@ -26,10 +26,10 @@ def _reduced(
     """The "max" or the "sum" of `read` along the middle axis, as a function of the other two."""
     outer, length, inner = shape
     reduce, join, neutral = (
-        (items.largest, tirx.Max, -math.inf) if name == "max" else (te.sum, tirx.Add, 0)
+        (work_items.largest, tirx.Max, -math.inf) if name == "max" else (te.sum, tirx.Add, 0)
     )
-    parts = items.ceil_div(length, radix)
-    step = te.reduce_axis((0, items.ceil_div(length, parts)), "step")
+    parts = work_items.ceil_div(length, radix)
+    step = te.reduce_axis((0, work_items.ceil_div(length, parts)), "step")
 
     def element(slab: Any, part: Any, column: Any) -> Any:
         # Parts interleave, so that neighbouring items read neighbouring values.
@@ -37,7 +37,7 @@ def _reduced(
         return reduce(tirx.if_then_else(at < length, read(slab, at, column), nothing), step)
 
     def joined(slab: Any, part: Any, _: Any) -> Any:
-        return items.tree([own[slab, part, column] for column in range(inner)], join)
+        return work_items.tree([own[slab, part, column] for column in range(inner)], join)
 
     own = te.compute((outer, parts, inner), element, f"{name}_of_{length}_own")
     if parts == 1 and joins_columns:
@@ -53,7 +53,7 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     """Two stages for each pass of the maximum and of the sum, then "out"."""
     outer, length, inner = sizes(softmax)
     radix = cfg.define_knob("radix", [16, 32, 64, 128, 256], 128)
-    width = items.vector_width(items.gpu_of(cfg), length) if inner == 1 else 1
+    width = work_items.vector_width(work_items.gpu_of(cfg), length) if inner == 1 else 1
     shape = (outer, length // width, inner * width)
     view = layouts.reshaped(data, shape)
     top = _reduced(view, shape, radix, "max", width > 1)
@@ -67,15 +67,15 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     """A work-item for each vector that a pass stores."""
     *stages, out = sch.get_child_blocks(sch.get_sblock("root"))
     names = [sch.get(stage).name_hint for stage in stages]
-    items.elementwise(cfg, sch, out)
+    work_items.elementwise(cfg, sch, out)
     for own, stored in zip(names[::2], names[1::2], strict=True):
         *outer, column = sch.get_loops(stored)
-        width = items.vector_width(items.gpu_of(cfg), items.extent(sch, column))
+        width = work_items.vector_width(work_items.gpu_of(cfg), work_items.extent(sch, column))
         vector, lane = sch.split(column, [None, width])
-        items.flatten(sch, [lane])
-        *_, lane, step = items.place(sch, own, vector)
+        work_items.flatten(sch, [lane])
+        *_, lane, step = work_items.place(sch, own, vector)
         sch.reorder(step, lane)
-        items.flatten(sch, [lane])
-        items.spread(cfg, sch, [*outer, vector])
+        work_items.flatten(sch, [lane])
+        work_items.spread(cfg, sch, [*outer, vector])
         sch.decompose_reduction(own, step)
-        items.unroll_by(sch, step, 8)
+        work_items.unroll_by(sch, step, 8)

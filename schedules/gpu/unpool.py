@@ -10,9 +10,9 @@ from typing import Any
 
 from tvm import relax, s_tir, te, tirx
 
-from tvm_ext.config import Config
-from tvm_ext.relax_utils import static_shape
-from tvm_ext.schedules.gpu import items
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import work_items
+from tvm_ext.support.relax_utils import static_shape
 
 #: Where OpenCL's name does not hold. ROCm's kernels go through LLVM, which has no such function.
 _ATOMIC_MAX = {"cuda": "atomicMax", "rocm": ""}
@@ -25,14 +25,14 @@ def scatter(cfg: Config, call: relax.Call) -> tirx.PrimFunc | None:
         return None
     whole_rows = shapes[0][:-1] == shapes[1][:-1] and shapes[1] == shapes[2]
     last_axis = int(call.attrs.axis) in (-1, len(shapes[0]) - 1)
-    atomic_max = _ATOMIC_MAX.get(items.gpu_of(cfg).family, "atomic_max")
+    atomic_max = _ATOMIC_MAX.get(work_items.gpu_of(cfg).family, "atomic_max")
     if not atomic_max or not whole_rows or not last_axis or str(call.attrs.reduction) != "update":
         return None
     base, indices, updates = (
         te.placeholder(shape, str(arg.ty.dtype), name)
         for shape, arg, name in zip(shapes, call.args, ("base", "indices", "updates"), strict=True)
     )
-    threads = items.group_size(cfg, math.prod(shapes[0]))
+    threads = work_items.group_size(cfg, math.prod(shapes[0]))
     winners = te.extern(
         shapes[0],
         [indices],
@@ -46,7 +46,7 @@ def scatter(cfg: Config, call: relax.Call) -> tirx.PrimFunc | None:
 
     out = te.compute(shapes[0], fetch, "out")
     sch = s_tir.Schedule(te.create_prim_func([base, indices, updates, out]))
-    items.spread(cfg, sch, sch.get_loops("out"))
+    work_items.spread(cfg, sch, sch.get_loops("out"))
     return sch.mod["main"]
 
 
@@ -61,7 +61,7 @@ def _claims(indices: Any, winners: Any, threads: int, atomic_max: str) -> Any:
         place = tirx.Select(index < 0, index + length, index)
         address = tirx.address_of(tirx.BufferLoad(winners, [*at[:-1], place.astype("int32")]))
         atomic = tirx.Evaluate(tirx.call_extern("int32", atomic_max, address, at[-1]))
-        return tirx.IfThenElse(items.within(place, length), atomic, None)
+        return tirx.IfThenElse(work_items.within(place, length), atomic, None)
 
     return tirx.SeqStmt([_launch(winners, threads, clear), _launch(indices, threads, claim)])
 
@@ -73,7 +73,10 @@ def _launch(buffer: Any, threads: int, body: Callable[..., Any]) -> Any:
     flat, count = group * threads + item, math.prod(shape)
     at = [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
     nest = tirx.IfThenElse(flat < count, body(*at), None)
-    axes = ((item, threads, "threadIdx.x"), (group, items.ceil_div(count, threads), "blockIdx.x"))
+    axes = (
+        (item, threads, "threadIdx.x"),
+        (group, work_items.ceil_div(count, threads), "blockIdx.x"),
+    )
     for var, size, tag in axes:
         binding = te.thread_axis(tag)
         nest = tirx.For(var, 0, size, tirx.ForKind.THREAD_BINDING, nest, thread_binding=binding)

@@ -7,12 +7,12 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvm_ext import epilogue, layouts
 from tvm_ext._tvm.linking import direct_call
-from tvm_ext.config import Config
-from tvm_ext.hardware import Cpu
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import loops
-from tvm_ext.schedules.gpu import items
+from tvm_ext.schedules.gpu import work_items
+from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Conv2D, Relu, Softmax
 from tvm_ext.workloads.epilogue import Epilogue
 
@@ -58,8 +58,8 @@ def evenly_padded(conv: Conv2D, data: te.Tensor, layout: str) -> tuple[Conv2D, t
 
     def element(*at: Any) -> Any:
         y, x = at[rows] - top, at[rows + 1] - left
-        inside = tirx.all(items.within(y, height), items.within(x, width))
-        return tirx.if_then_else(inside, data(*at[:rows], y, x, *at[rows + 2 :]), items.ZERO)
+        inside = tirx.all(work_items.within(y, height), work_items.within(x, width))
+        return tirx.if_then_else(inside, data(*at[:rows], y, x, *at[rows + 2 :]), work_items.ZERO)
 
     padded = te.compute(layouts.physical_shape(shape, layout, 1), element, "padded")
     return replace(conv, shape=shape, padding=(0, 0, 0, 0)), padded
@@ -97,7 +97,7 @@ def schedule(cfg: Config, workload: Any, sch: s_tir.Schedule) -> None:
         if not (nest := sch.get_loops(block)):
             continue
         if not isinstance(cfg.hardware, Cpu):
-            items.elementwise(cfg, sch, block)
+            work_items.elementwise(cfg, sch, block)
             continue
         work = math.prod(loops.extent(sch, loop) for loop in nest) / cfg.hardware.lanes
         loops.vectorize(sch, cfg.hardware, nest[-1])

@@ -4,8 +4,8 @@ from typing import Any
 
 from tvm import te
 
-from tvm_ext import layouts
-from tvm_ext.config import Config
+from tvm_ext.kernels import layouts
+from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.libraries import calls
 from tvm_ext.workloads import Conv2D
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.config import Config
-from tvm_ext.schedules.gpu import items
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.conv2d_direct import flat_operands, is_pointwise
 from tvm_ext.schedules.libraries import calls
 from tvm_ext.workloads import Conv2D, Dense
@@ -45,8 +45,8 @@ def _columns(conv: Conv2D, data: te.Tensor) -> te.Tensor:
         row, col = pixel // conv.out_shape[3], pixel % conv.out_shape[3]
         y = row * conv.strides[0] + tap_y * conv.dilation[0] - conv.padding[0]
         x = col * conv.strides[1] + tap_x * conv.dilation[1] - conv.padding[1]
-        inside = tirx.all(items.within(y, height), items.within(x, width))
-        return tirx.if_then_else(inside, source[image, depth // taps, y, x], items.ZERO)
+        inside = tirx.all(work_items.within(y, height), work_items.within(x, width))
+        return tirx.if_then_else(inside, source[image, depth // taps, y, x], work_items.ZERO)
 
     return te.compute(_columns_shape(conv), element, "columns")
 

@@ -7,7 +7,8 @@ from support.tuning import made_up
 from tvm import relax, te
 
 import tvm_ext
-from tvm_ext import api, autotvm, knobs, registry
+from tvm_ext import api, autotvm
+from tvm_ext.kernels import knobs, registry
 from tvm_ext.records import log as logs
 from tvm_ext.records import store
 from tvm_ext.records.record import Rematch

@@ -11,10 +11,10 @@ from tvm import s_tir, te, tirx
 
 import tvm_ext
 from tvm_ext import autotvm
-from tvm_ext.autotvm import reference
 from tvm_ext.autotvm.record import ErrorNo, load_from_file
-from tvm_ext.config import Config
-from tvm_ext.hardware import PRESETS
+from tvm_ext.kernels.config import Config
+from tvm_ext.targets.cpus import PRESETS
+from tvm_ext.workloads import reference
 
 
 def define_matmul():

@@ -9,7 +9,7 @@ from support.tflite_models import RELU6, SAME, Builder
 
 import tvm_ext
 
-pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.errors.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.Notice")
 
 
 def on_board(board, model, x):

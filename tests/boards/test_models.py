@@ -10,7 +10,8 @@ from support import boards as lab
 from support import small_model
 
 import tvm_ext
-from tvm_ext import boards, probe
+from tvm_ext import boards
+from tvm_ext.targets import probe
 
 
 def test_runs_and_times_a_saved_model(board):

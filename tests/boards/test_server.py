@@ -14,9 +14,10 @@ import pytest
 from support import boards as lab
 
 import tvm_ext
-from tvm_ext import boards, probe
+from tvm_ext import boards
 from tvm_ext._tvm import rpc
 from tvm_ext.boards.tracker import parse_address, summary
+from tvm_ext.targets import probe
 
 
 def assert_usable(board, load_kernels):

@@ -14,8 +14,9 @@ from support import boards as lab
 from support import small_model
 
 import tvm_ext
-from tvm_ext import boards, probe
+from tvm_ext import boards
 from tvm_ext.boards import tunnel
+from tvm_ext.targets import probe
 
 
 def assert_nothing_left(sshd, key):

@@ -11,8 +11,8 @@ from support.onnx_models import floats, ints, model, normal, single
 from support.references import assert_match, onnx_runtime, stock_tvm
 
 from tvm_ext import Error
-from tvm_ext.errors import Notice
 from tvm_ext.frontends import import_model, parse_input_shapes
+from tvm_ext.support.errors import Notice
 
 X = normal(1, 2, 4, 4)
 

@@ -8,9 +8,9 @@ import pytest
 from support import node_suite
 
 from tvm_ext import Error
-from tvm_ext.frontends import onnx_ops
+from tvm_ext.frontends.onnx import ops as onnx_ops
 
-pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.errors.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.Notice")
 
 CASES = {case.name: case for case in node_suite.cases()}
 # What a refusal may say, and of which cases.

@@ -12,9 +12,9 @@ import pytest
 from support import node_suite
 from support.references import onnx_runtime
 
-from tvm_ext.frontends import onnx_ops
+from tvm_ext.frontends.onnx import ops as onnx_ops
 
-pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.errors.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.Notice")
 
 VARIANTS = (
     "float16",

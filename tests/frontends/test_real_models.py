@@ -15,7 +15,7 @@ from support.unpooling import matches_but_for_ties, with_unpooling_exposed
 import tvm_ext
 from tvm_ext import zoo
 
-pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.errors.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.Notice")
 
 
 def slow(*values):

@@ -8,9 +8,9 @@ from support.tflite_cases import CASES, TANH, X, ints, quantized
 from support.tflite_models import Builder, schema
 
 import tvm_ext
-from tvm_ext.frontends import tflite_ops
+from tvm_ext.frontends.tflite import ops as tflite_ops
 
-pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.errors.Notice")
+pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.Notice")
 PLAIN = "BUILTIN_REF"
 
 

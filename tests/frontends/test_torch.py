@@ -12,8 +12,8 @@ from tvm import relax
 
 import tvm_ext
 from tvm_ext import Error
-from tvm_ext.errors import Notice
 from tvm_ext.frontends import import_model
+from tvm_ext.support.errors import Notice
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -273,7 +273,7 @@ def test_masks_and_conditions():
 
 
 def test_an_argument_that_would_be_ignored_is_refused(monkeypatch):
-    from tvm_ext.frontends.torch_ops import RULES, call
+    from tvm_ext.frontends.torch.ops import RULES, call
 
     monkeypatch.setitem(RULES, "add", call.Rule(lambda x, other: x + other, "operands"))
     compiled_matches(lambda x: x + x, X)

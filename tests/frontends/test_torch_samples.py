@@ -44,7 +44,7 @@ def test_all_the_samples(name, dtype):
 
 
 def test_the_sweep_can_fail(monkeypatch):
-    from tvm_ext.frontends import torch_ops
+    from tvm_ext.frontends.torch import ops as torch_ops
 
     monkeypatch.setitem(torch_ops.RULES, "cos", torch_ops.RULES["sin"])
     assert op_samples.sweep("cos", torch.float32, most=2).wrong

@@ -78,7 +78,7 @@ def test_from_tflite_is_mended_unless_disabled(tmp_path):
 def test_our_tflite_operator_names_are_tvms():
     from tvm.relax.frontend.tflite.tflite_frontend import OperatorConverter
 
-    from tvm_ext.frontends import tflite_ops
+    from tvm_ext.frontends.tflite import ops as tflite_ops
 
     known = OperatorConverter(None, None, None, relax.BlockBuilder()).convert_map
     assert tflite_ops.ACCEPTED - set(tflite_ops.CONVERTERS) <= set(known)

@@ -11,7 +11,7 @@ from support.kernels import Case
 
 import tvm_ext
 from tvm_ext import targets
-from tvm_ext.config import Config
+from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import direct_plan
 from tvm_ext.workloads import Conv2D
 

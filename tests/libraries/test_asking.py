@@ -8,7 +8,8 @@ import tvm
 from support import graphs, routes, tuning
 
 import tvm_ext
-from tvm_ext import libraries, targets
+from tvm_ext import targets
+from tvm_ext.targets import libraries
 
 
 @pytest.fixture

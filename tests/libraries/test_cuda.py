@@ -12,9 +12,11 @@ from support import graphs, routes, sweep
 from support.opencl import DeviceCase, cases, staged_cases
 
 import tvm_ext
-from tvm_ext import api, registry
+from tvm_ext import api
 from tvm_ext.autotvm import cuda_replay
-from tvm_ext.relax_utils import bindings
+from tvm_ext.kernels import registry
+from tvm_ext.runtime import saved, shared_library
+from tvm_ext.support.relax_utils import bindings
 from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Step
 
 SM_90 = {"kind": "cuda", "arch": "sm_90"}
@@ -37,8 +39,8 @@ def test_a_model_is_replayed_and_its_memory_all_planned(libs, tmp_path):
     assert any(".cudnn" in layer.implementation for layer in plan.layers) == bool(libs)
     executable = plan.executable()
     assert "AllocWorkspace" not in executable.mod.imports[0].inspect_source()
-    tvm_ext.saved.save(executable, plan.manifest.arch, tmp_path / "net.so")
-    assert tvm_ext.saved.read_manifest(tmp_path / "net.so").libs == libs
+    shared_library.save(executable, plan.manifest.arch, tmp_path / "net.so")
+    assert saved.read_manifest(tmp_path / "net.so").libs == libs
 
 
 def test_plain_tvm_compile_leaves_half_floats_to_tvm():

@@ -9,7 +9,7 @@ from support.kernels import Case
 from support.opencl import DeviceCase
 
 import tvm_ext
-from tvm_ext import registry
+from tvm_ext.kernels import registry
 from tvm_ext.workloads import Conv2D
 
 GFX90A = {"kind": "rocm", "mcpu": "gfx90a"}

@@ -7,7 +7,8 @@ import pytest
 from support.tuning import command
 
 import tvm_ext
-from tvm_ext import opencl, saved
+from tvm_ext import opencl
+from tvm_ext.runtime import saved
 
 
 def test_compile_explain_and_run(net, tmp_path, capsys):

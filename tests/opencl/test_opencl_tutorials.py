@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tvm_ext import opencl, saved
+from tvm_ext import opencl
+from tvm_ext.runtime import saved
 
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
 

@@ -11,7 +11,8 @@ from support.opencl import python
 from tvm import relax, s_tir, te
 
 import tvm_ext
-from tvm_ext import gpus, opencl
+from tvm_ext import opencl
+from tvm_ext.targets import gpus, opencl_devices
 
 
 def doubling(threads, staged=0):
@@ -65,10 +66,10 @@ def test_a_kernel_whose_name_is_too_long_for_a_file():
 
 def test_the_timer_reads_the_events_of_the_launches():
     built, tensors = doubling(4)
-    before = opencl.counters()["launches"]
+    before = opencl_devices.counters()["launches"]
     times = built.time_evaluator("main", opencl.device(), number=3, repeat=2)(*tensors).results
     assert len(times) == 2 and min(times) > 0
-    assert opencl.counters()["launches"] - before == 1 + 3 * 2
+    assert opencl_devices.counters()["launches"] - before == 1 + 3 * 2
     assert tensors[1].numpy().tolist() == [2] * 4
 
 

@@ -9,9 +9,10 @@ import pytest
 from support import templates
 
 import tvm_ext
-from tvm_ext import autotvm, registry, workloads
-from tvm_ext.hardware import Cpu
+from tvm_ext import autotvm, workloads
+from tvm_ext.kernels import registry
 from tvm_ext.records import keys, log, record, store, versions
+from tvm_ext.targets.cpus import Cpu
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data" / "cb4f470"
@@ -32,7 +33,8 @@ def test_the_records_of_every_builtin_implementation(label):
 
 
 @pytest.mark.usefixtures("own_strategies")
-def test_the_records_of_a_users_own_cpu_schedule_and_template():
+def test_the_records_of_a_users_own_cpu_schedule_and_template(monkeypatch):
+    monkeypatch.setattr(autotvm.templates, "registered", {})
     for name in ("schedule_for_your_cpu.py", "tune_a_template.py"):
         runpy.run_path(str(ROOT / "tutorials" / name))
     logged, target = log.read(DATA / "own.jsonl"), tvm_ext.target(DATA / "my_cpu.toml")

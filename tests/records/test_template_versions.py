@@ -10,8 +10,8 @@ import pytest
 from support import kernels, templates
 
 from tvm_ext import targets
-from tvm_ext.config import Config
-from tvm_ext.kernel import Kernel
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.records import versions
 
 GOLDEN = Path(__file__).parents[1] / "data" / "template_hashes.json"

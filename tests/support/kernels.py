@@ -7,9 +7,10 @@ import tvm
 
 import tvm_ext.strategies  # noqa: F401
 from support import relative_error
-from tvm_ext import layouts, lowering, targets
-from tvm_ext.config import Config
-from tvm_ext.kernel import Kernel
+from tvm_ext import targets
+from tvm_ext.kernels import layouts, lowering
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.workloads import Chain, Conv2D, Dense, Pool2D, Relu, Resize, Softmax, weighted
 
 

@@ -11,9 +11,11 @@ import tvm
 
 from support import sweep
 from support.kernels import Case, random_inputs
-from tvm_ext import layouts, opencl, targets
-from tvm_ext.config import Config
-from tvm_ext.kernel import Kernel
+from tvm_ext import opencl, targets
+from tvm_ext.kernels import layouts
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.targets import opencl_devices
 
 
 class DeviceCase(Case):
@@ -79,9 +81,11 @@ def check_all(found):
 def traffic(model, *arrays):
     """The outputs of a run after the first, and how many tensors it uploads and downloads."""
     model.run(*arrays)
-    before = opencl.counters()
+    before = opencl_devices.counters()
     outputs = model.run(*arrays)
-    return outputs, tuple(opencl.counters()[key] - before[key] for key in ("uploads", "downloads"))
+    return outputs, tuple(
+        opencl_devices.counters()[key] - before[key] for key in ("uploads", "downloads")
+    )
 
 
 def python(program, *arguments, under=(), **env):

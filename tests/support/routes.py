@@ -7,7 +7,9 @@ import tvm
 
 from support import sweep
 from support.graphs import const, conv, emit, module
-from tvm_ext import routes, saved, targets
+from tvm_ext import targets
+from tvm_ext.passes import routes
+from tvm_ext.runtime import shared_library
 
 op, nn = tvm.relax.op, tvm.relax.op.nn
 
@@ -25,8 +27,8 @@ def linked(cases, libraries_of=None):
     for route in routes.modules(libraries_of or target):
         built.import_module(route)
     with tempfile.TemporaryDirectory() as folder:
-        saved.save(built, targets.host_arch(target), Path(folder, "cases.so"))
-        loaded = saved.load_module(Path(folder, "cases.so"))
+        shared_library.save(built, targets.host_arch(target), Path(folder, "cases.so"))
+        loaded = shared_library.load_module(Path(folder, "cases.so"))
     return [loaded[name] for name in names]
 
 

@@ -10,7 +10,8 @@ from tvm import relax
 import tvm_ext
 from support import bad_indices, graphs
 from support.opencl import DeviceCase, cases, check_all, staged_cases
-from tvm_ext import opencl, registry
+from tvm_ext import opencl
+from tvm_ext.kernels import registry
 from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
 
 _STEPS = (Step("bias"), Step("residual"), Step("relu"))

@@ -4,8 +4,9 @@ import random
 from dataclasses import replace
 
 import tvm_ext
-from tvm_ext import registry, targets
-from tvm_ext.hardware import PRESETS
+from tvm_ext import targets
+from tvm_ext.kernels import registry
+from tvm_ext.targets.cpus import PRESETS
 from tvm_ext.workloads import Chain, Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
 
 EPILOGUES = [

@@ -9,8 +9,9 @@ from onnx import TensorProto, helper, numpy_helper
 from tvm import s_tir, te
 
 import tvm_ext
-from tvm_ext import autotvm, registry
+from tvm_ext import autotvm
 from tvm_ext.cli import main
+from tvm_ext.kernels import registry
 from tvm_ext.records import record, store, versions
 
 SHAPE = (1, 16, 8, 8)

@@ -10,11 +10,13 @@ from tvm import tirx
 from tvm.target import Target
 from tvm_ffi import structural_walk
 
-from tvm_ext import gpu_targets, libraries, probe, routes, saved, targets
-from tvm_ext._tvm import threads
-from tvm_ext.config import InstantiationError
-from tvm_ext.errors import Error
-from tvm_ext.hardware import Cpu
+from tvm_ext import targets
+from tvm_ext.kernels.config import InstantiationError
+from tvm_ext.passes import routes
+from tvm_ext.runtime import shared_library, threads
+from tvm_ext.support.errors import Error
+from tvm_ext.targets import gpu_targets, libraries, probe
+from tvm_ext.targets.cpus import Cpu
 
 ENTRY = "tuned_kernel"
 
@@ -55,7 +57,7 @@ def build(func: Any, target: Target, library: Path) -> None:
         module = tirx.build(func.with_attr("global_symbol", ENTRY), target)
     for route in routes.modules(target):
         module.import_module(route)
-    saved.save(module, targets.hardware(_host(target)).arch, library)
+    shared_library.save(module, targets.hardware(_host(target)).arch, library)
 
 
 def device(target: Target, session: Any = None) -> Any:

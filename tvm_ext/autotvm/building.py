@@ -15,10 +15,10 @@ from tvm_ffi import structural_hash
 from tvm_ext.autotvm import backend
 from tvm_ext.autotvm.program import Built, Outcome, Program
 from tvm_ext.autotvm.space import ConfigSpace
-from tvm_ext.autotvm.tasks import Task
-from tvm_ext.config import InstantiationError
-from tvm_ext.errors import Error, gist
+from tvm_ext.autotvm.task_kinds import Task
+from tvm_ext.kernels.config import InstantiationError
 from tvm_ext.records.record import ErrorNo
+from tvm_ext.support.errors import Error, gist
 
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 

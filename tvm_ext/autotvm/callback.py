@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm_ext import files
-from tvm_ext.errors import Error
-from tvm_ext.files import PathLike
 from tvm_ext.records import log
 from tvm_ext.records.record import Record
+from tvm_ext.support import files
+from tvm_ext.support.errors import Error
+from tvm_ext.support.files import PathLike
 
 __all__ = ["log_to_file", "progress_bar"]
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_ext import progress
 from tvm_ext.autotvm import rematch
 from tvm_ext.autotvm.callback import LogToFile
-from tvm_ext.autotvm.tasks import Task
+from tvm_ext.autotvm.task_kinds import Task
 from tvm_ext.autotvm.trials import Candidate, Trials
 from tvm_ext.autotvm.tuner import Tuner, XGBTuner, all_failed
 from tvm_ext.records import store
 from tvm_ext.records.record import Record
+from tvm_ext.support import progress
 
 _TRIALS_PER_LAYER = 24
 _SMALLEST_BATCH = 4

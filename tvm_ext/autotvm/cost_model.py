@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext.errors import Error
+from tvm_ext.support.errors import Error
 
 Features = dict[str, float]
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
-from tvm_ext.errors import Error
+from tvm_ext.support.errors import Error
 
 
 @dataclass(frozen=True)

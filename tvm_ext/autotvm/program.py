@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext import layouts
-from tvm_ext.config import Config
+from tvm_ext.kernels import layouts
+from tvm_ext.kernels.config import Config
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tvm_ext import files
-from tvm_ext.errors import Error
-from tvm_ext.files import PathLike
 from tvm_ext.records import log, store
 from tvm_ext.records.record import ErrorNo, Record
+from tvm_ext.support import files
+from tvm_ext.support.errors import Error
+from tvm_ext.support.files import PathLike
 
 __all__ = ["ErrorNo", "Record", "apply_history_best", "load_from_file", "merge", "pick_best"]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tvm_ext.autotvm.tasks import Task
+from tvm_ext.autotvm.task_kinds import Task
 from tvm_ext.autotvm.trials import Candidate, Trials
 from tvm_ext.records import store
 from tvm_ext.records.record import Record

@@ -8,7 +8,7 @@ from tvm_ext.autotvm import rematch
 from tvm_ext.autotvm.campaign import Group
 from tvm_ext.records import store
 from tvm_ext.records.record import ErrorNo, Record
-from tvm_ext.tables import aligned
+from tvm_ext.support.tables import aligned
 
 _HEADINGS = ("layer", "workload", "trials", "before", "us", "after", "us", "speed-up")
 _FAILURES: dict[int, str] = {

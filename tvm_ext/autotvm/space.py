@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tvm_ext import knobs
+from tvm_ext.kernels import knobs
 
 
 class ConfigSpace:

@@ -8,11 +8,12 @@ from typing import Any
 
 from tvm.target import Target
 
-from tvm_ext import knobs, targets
-from tvm_ext.config import Config
-from tvm_ext.errors import Error
+from tvm_ext import targets
+from tvm_ext.kernels import knobs
+from tvm_ext.kernels.config import Config
 from tvm_ext.records import record, store
 from tvm_ext.records.fingerprint import fingerprint
+from tvm_ext.support.errors import Error
 
 _config: ContextVar[Config | None] = ContextVar("tvm_ext_config", default=None)
 

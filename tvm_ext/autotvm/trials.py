@@ -15,10 +15,10 @@ from tvm_ext.autotvm import building, isolation
 from tvm_ext.autotvm.building import Build
 from tvm_ext.autotvm.measure import MeasureOption
 from tvm_ext.autotvm.program import Outcome
-from tvm_ext.autotvm.tasks import Task
+from tvm_ext.autotvm.task_kinds import Task
 from tvm_ext.autotvm.timing import Heat
-from tvm_ext.errors import Error
 from tvm_ext.records.record import ErrorNo, Record, Rematch
+from tvm_ext.support.errors import Error
 
 _REMATCH_ROUNDS = 9
 #: A challenger must be this much faster than the default: a model is not quite a test bench.

@@ -13,11 +13,11 @@ from tvm_ext.autotvm import cost_model, rematch
 from tvm_ext.autotvm.callback import LogToFile
 from tvm_ext.autotvm.measure import MeasureOption, check_positive
 from tvm_ext.autotvm.measure import measure_option as default_option
-from tvm_ext.autotvm.tasks import Task
+from tvm_ext.autotvm.task_kinds import Task
 from tvm_ext.autotvm.trials import Candidate, Trials
-from tvm_ext.errors import Error
 from tvm_ext.records import log, store
 from tvm_ext.records.record import ErrorNo, Record
+from tvm_ext.support.errors import Error
 
 __all__ = ["GridSearchTuner", "RandomTuner", "XGBTuner"]
 

@@ -9,18 +9,20 @@ from dataclasses import dataclass
 import tvm
 from tvm.target import Target
 
-from tvm_ext import progress, registry, targets, workloads
-from tvm_ext.autotvm.tasks import OpTask, Task
+from tvm_ext import targets, workloads
+from tvm_ext.autotvm.task_kinds import OpTask, Task
 from tvm_ext.autotvm.trials import Candidate, Trials, as_rematch
 from tvm_ext.bench import extras
 from tvm_ext.bench.sheet import Match, Row
 from tvm_ext.bench.stock import StockTask
-from tvm_ext.errors import Error, suggest
-from tvm_ext.hardware import FLOAT_BYTES
-from tvm_ext.layouts import PLAIN
+from tvm_ext.kernels import registry
+from tvm_ext.kernels.layouts import PLAIN
 from tvm_ext.passes.survey import survey
 from tvm_ext.records import store
 from tvm_ext.records.record import Record
+from tvm_ext.support import progress
+from tvm_ext.support.errors import Error, suggest
+from tvm_ext.targets.cpus import FLOAT_BYTES
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,14 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_ext import api, gpu_targets, targets
+from tvm_ext import api, targets
 from tvm_ext._tvm.patching import disabled
 from tvm_ext.bench.contest import NO_LIBS, NO_RECORDS, OURS, Contest
-from tvm_ext.errors import Error
-from tvm_ext.model import Model
 from tvm_ext.records import store
-from tvm_ext.signature import Signature
+from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.signature import Signature
+from tvm_ext.support.errors import Error
+from tvm_ext.targets import gpu_targets
 
 Run = Callable[[list[np.ndarray]], list[np.ndarray]]
 

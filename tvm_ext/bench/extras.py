@@ -8,10 +8,11 @@ import numpy as np
 from tvm import s_tir, te
 from tvm.target import Target
 
-from tvm_ext import epilogue, kernel, layouts, registry, targets
+from tvm_ext import targets
 from tvm_ext.autotvm.program import Check, Program
-from tvm_ext.autotvm.tasks import OpTask, Task
-from tvm_ext.config import Config
+from tvm_ext.autotvm.task_kinds import OpTask, Task
+from tvm_ext.kernels import epilogue, kernel, layouts, registry
+from tvm_ext.kernels.config import Config
 from tvm_ext.records.record import Key
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm_ext.errors import Error, suggest
+from tvm_ext.support.errors import Error, suggest
 from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Softmax, Step, Workload
 from tvm_ext.workloads.epilogue import ALL_STEPS
 

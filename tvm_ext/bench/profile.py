@@ -13,12 +13,15 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_ext import api, arrays, layer, progress, targets
+from tvm_ext import api, targets
 from tvm_ext.bench import peaks as peaking
 from tvm_ext.bench.contest import Contest
 from tvm_ext.bench.peaks import Peaks
-from tvm_ext.errors import Error
-from tvm_ext.tables import aligned
+from tvm_ext.kernels import layer
+from tvm_ext.runtime import arrays
+from tvm_ext.support import progress
+from tvm_ext.support.errors import Error
+from tvm_ext.support.tables import aligned
 
 _SECONDS = 1.5
 _MIN_RUNS = 5

@@ -8,14 +8,16 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from tvm_ext import api, arrays, progress, targets
+from tvm_ext import api, targets
 from tvm_ext._tvm.patching import disabled
 from tvm_ext.bench.contest import NO_LIBS, OURS, Contest, Entry, Outcome, relative_error
 from tvm_ext.bench.contestants import BUILDS, CONTESTANTS, build
 from tvm_ext.bench.local import is_quantized
 from tvm_ext.boards.choice import target_for
-from tvm_ext.errors import Error
-from tvm_ext.signature import Signature
+from tvm_ext.runtime import arrays
+from tvm_ext.runtime.signature import Signature
+from tvm_ext.support import progress
+from tvm_ext.support.errors import Error
 
 _TURN_SECONDS = 0.4
 

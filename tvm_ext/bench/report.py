@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm_ext.bench import ratios, sheet
 from tvm_ext.bench.contest import OURS, Entry, Outcome
-from tvm_ext.tables import aligned
+from tvm_ext.support.tables import aligned
 
 FORMAT = 1
 

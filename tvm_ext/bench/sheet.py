@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_ext.bench import ratios
-from tvm_ext.tables import aligned
+from tvm_ext.support.tables import aligned
 
 FORMAT = 1
 EMULATED = "This board is emulated: these times say nothing about real hardware."

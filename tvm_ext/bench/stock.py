@@ -7,12 +7,13 @@ import tvm
 from tvm import te, topi
 from tvm.target import Target
 
-from tvm_ext import epilogue, targets
+from tvm_ext import targets
 from tvm_ext.autotvm.program import Check, Program, unwritten
-from tvm_ext.autotvm.tasks import Task, example
-from tvm_ext.config import Config
-from tvm_ext.errors import Error
+from tvm_ext.autotvm.task_kinds import Task, example
+from tvm_ext.kernels import epilogue
+from tvm_ext.kernels.config import Config
 from tvm_ext.records.record import Key
+from tvm_ext.support.errors import Error
 from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Workload
 
 NAME = "tvm (stock)"

@@ -6,8 +6,8 @@ from tvm.target import Target
 
 from tvm_ext import api, targets
 from tvm_ext.boards.session import Session
-from tvm_ext.errors import Error
 from tvm_ext.records import record
+from tvm_ext.support.errors import Error
 
 
 def target_for(session: Session, spec: targets.TargetSpec | None, **options: Any) -> Target:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_ext.errors import Error
-from tvm_ext.files import PathLike
+from tvm_ext.support.errors import Error
+from tvm_ext.support.files import PathLike
 
 # ssh puts these into a shell command when it uses a proxy, so they may hold nothing special.
 _USER = r"(?:\w[\w.@-]*@)?"

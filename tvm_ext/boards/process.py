@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
-from tvm_ext.errors import Error
+from tvm_ext.support.errors import Error
 
 _PREFIX = "TVM_EXT "
 _POLL_SECONDS = 0.1

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tvm
 
-from tvm_ext._versions import SUPPORTED
 from tvm_ext.boards.description import Description
-from tvm_ext.errors import Error
-from tvm_ext.files import PathLike
-from tvm_ext.saved import Manifest, read_manifest
+from tvm_ext.runtime.saved import Manifest, read_manifest
+from tvm_ext.support.errors import Error
+from tvm_ext.support.files import PathLike
+from tvm_ext.support.versions import SUPPORTED
 
 if TYPE_CHECKING:
     from tvm_ext.boards.session import Session
-    from tvm_ext.model import Model
+    from tvm_ext.runtime.model import Model
 
 _ENTRY = "main"
 

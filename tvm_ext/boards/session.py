@@ -9,22 +9,23 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from tvm_ext import gpus, opencl
 from tvm_ext._tvm import rpc
 from tvm_ext.boards import facts
 from tvm_ext.boards.description import Description
 from tvm_ext.boards.remote_model import RemoteModel
 from tvm_ext.boards.tracker import parse_address, summary
-from tvm_ext.errors import Error, gist, suggest
-from tvm_ext.files import PathLike
-from tvm_ext.gpus import Gpu
-from tvm_ext.hardware import Cpu
 from tvm_ext.native import opencl as opencl_runtime
 from tvm_ext.native.build import SOURCES, build
 from tvm_ext.native.runtime import ARCHITECTURES
+from tvm_ext.support.errors import Error, gist, suggest
+from tvm_ext.support.files import PathLike
+from tvm_ext.targets import gpus
+from tvm_ext.targets import opencl_devices as opencl
+from tvm_ext.targets.cpus import Cpu
+from tvm_ext.targets.gpus import Gpu
 
 if TYPE_CHECKING:
-    from tvm_ext.model import Model
+    from tvm_ext.runtime.model import Model
 
 _HANDSHAKE_SECONDS = 15
 _RPC_PREAMBLE = "Error caught from RPC call:"

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tvm
 
-from tvm_ext import api, arrays, progress, targets
+from tvm_ext import api, targets
 from tvm_ext.checking import locating, references
 from tvm_ext.checking.verdicts import Judge, Report
 from tvm_ext.frontends import provenance
 from tvm_ext.frontends.shapes import checked
-from tvm_ext.model import Model
-from tvm_ext.signature import Signature
+from tvm_ext.runtime import arrays
+from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.signature import Signature
+from tvm_ext.support import progress
 
 if TYPE_CHECKING:
     from tvm_ext.boards.session import Session

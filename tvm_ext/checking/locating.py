@@ -11,13 +11,13 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import progress
 from tvm_ext.checking.references import Reference
 from tvm_ext.checking.verdicts import Difference, Judge
 from tvm_ext.frontends.provenance import Tensor
-from tvm_ext.model import Model
 from tvm_ext.passes import graph, survey
-from tvm_ext.relax_utils import returning
+from tvm_ext.runtime.model import Model
+from tvm_ext.support import progress
+from tvm_ext.support.relax_utils import returning
 
 
 def first(

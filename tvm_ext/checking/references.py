@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext.errors import Error, gist
 from tvm_ext.frontends import importing
 from tvm_ext.frontends.shapes import Shapes
+from tvm_ext.support.errors import Error, gist
 
 Arrays = Sequence[np.ndarray]
 
@@ -99,8 +99,8 @@ class LiteRT(Reference):
     name = "LiteRT"
 
     def __init__(self, path: Path) -> None:
-        from tvm_ext.frontends import tflite_model
-        from tvm_ext.frontends.tflite_ops.operator import is_quantized
+        from tvm_ext.frontends.tflite import model as tflite_model
+        from tvm_ext.frontends.tflite.ops.operator import is_quantized
 
         self.source, graph = path, tflite_model.load(path).Subgraphs(0)
         self._runtime = _installed("ai_edge_litert.interpreter", "ai-edge-litert")
@@ -142,8 +142,9 @@ class PyTorch(Reference):
     def __init__(self, model: Any, shapes: Shapes, example_inputs: Any) -> None:
         import torch
 
-        from tvm_ext.frontends import torch_model, torch_ops
-        from tvm_ext.frontends.torch_ops.walk import to_numpy
+        from tvm_ext.frontends.torch import model as torch_model
+        from tvm_ext.frontends.torch import ops as torch_ops
+        from tvm_ext.frontends.torch.walk import to_numpy
 
         self._torch, self._to_numpy = torch, to_numpy
         program = torch_model.exported(model, shapes, example_inputs)

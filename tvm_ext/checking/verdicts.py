@@ -10,8 +10,8 @@ from tvm.target import Target
 from tvm_ext import targets
 from tvm_ext.bench.contest import TF32_TOLERANCE, TOLERANCE, relative_error
 from tvm_ext.checking.references import Reference
-from tvm_ext.relax_utils import bindings, tensor_types
-from tvm_ext.tables import aligned
+from tvm_ext.support.relax_utils import bindings, tensor_types
+from tvm_ext.support.tables import aligned
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tvm_ext.cli import bench, board, check, doctor, export, models, tune
-from tvm_ext.errors import Error, Notice
+from tvm_ext.support.errors import Error, Notice
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from tvm_ext import api, files, targets
+from tvm_ext import api, targets
 from tvm_ext.cli import options
-from tvm_ext.errors import Error
-from tvm_ext.plugins import import_plugins
+from tvm_ext.support import files
+from tvm_ext.support.errors import Error
+from tvm_ext.support.plugins import import_plugins
 
 _SECONDS_FOR_A_KERNEL = 120
 _TURN_MILLISECONDS = 30

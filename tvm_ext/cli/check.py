@@ -2,10 +2,10 @@
 
 import typer
 
-from tvm_ext import saved
 from tvm_ext.cli import options
-from tvm_ext.errors import Error
-from tvm_ext.plugins import import_plugins
+from tvm_ext.runtime import saved
+from tvm_ext.support.errors import Error
+from tvm_ext.support.plugins import import_plugins
 
 
 def check(

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tvm_ext.cli import options
-from tvm_ext.errors import Error
+from tvm_ext.support.errors import Error
 
 
 def export(
@@ -23,8 +23,9 @@ def export(
     strict: options.Strict = False,
 ) -> None:
     """Make a folder with the model, a C header, the runtime libraries and an example."""
-    from tvm_ext import api, deploy
+    from tvm_ext import api
     from tvm_ext.frontends.shapes import parse_input_shapes
+    from tvm_ext.runtime import deploy
 
     deploy.check_destination(output)
     settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)

@@ -7,12 +7,14 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from tvm_ext import api, arrays, files, progress, saved, targets
-from tvm_ext import explain as explaining
+from tvm_ext import api, targets
 from tvm_ext.cli import options
-from tvm_ext.errors import Error, suggest
-from tvm_ext.plugins import import_plugins
-from tvm_ext.signature import Signature
+from tvm_ext.runtime import arrays, saved, shared_library
+from tvm_ext.runtime import explain as explaining
+from tvm_ext.runtime.signature import Signature
+from tvm_ext.support import files, progress
+from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support.plugins import import_plugins
 
 _CODE_FORMS = {"tir": "tir", "ll": "ll", "asm": "s", "cl": "cl"}
 
@@ -80,7 +82,7 @@ def compile_command(
         plan = _plan(source, chosen, input_shapes)
         executable = plan.executable()
         progress.report("Linking")
-        saved.save(executable, plan.manifest.arch, output)
+        shared_library.save(executable, plan.manifest.arch, output)
     print(f"Wrote {output}")
     for form in forms:
         path = output.with_name(f"{output.name}.{_CODE_FORMS[form]}")

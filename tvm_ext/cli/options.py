@@ -11,9 +11,10 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tvm_ext import api, progress, targets
-from tvm_ext.errors import Error
+from tvm_ext import api, targets
 from tvm_ext.records import record, store
+from tvm_ext.support import progress
+from tvm_ext.support.errors import Error
 
 Source = Annotated[
     str,

@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from tvm_ext import saved
 from tvm_ext.cli import options
-from tvm_ext.errors import Error, suggest
-from tvm_ext.plugins import import_plugins
 from tvm_ext.records import record
+from tvm_ext.runtime import saved
+from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support.plugins import import_plugins
 
 _TUNERS = {"xgb": "XGBTuner", "random": "RandomTuner", "gridsearch": "GridSearchTuner"}
 _INTERRUPTED = 130

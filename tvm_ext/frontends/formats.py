@@ -4,8 +4,8 @@ import zipfile
 from pathlib import Path
 
 from tvm_ext import zoo
-from tvm_ext.errors import Error, suggest
 from tvm_ext.frontends import limits
+from tvm_ext.support.errors import Error, suggest
 
 _PICKLE = (
     "a pickled PyTorch checkpoint or TorchScript file, which is never loaded: it can run any code",

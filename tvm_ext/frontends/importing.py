@@ -12,10 +12,9 @@ import tvm
 from tvm import relax
 
 from tvm_ext import zoo
-from tvm_ext._tvm.frontends import install
-from tvm_ext.errors import Error, gist
 from tvm_ext.frontends import formats
 from tvm_ext.frontends.shapes import Shapes, checked
+from tvm_ext.support.errors import Error, gist
 
 
 class Imported(NamedTuple):
@@ -36,7 +35,6 @@ def import_model(
     `shapes` maps input names to shapes. The function `main` lists the model's names in its
     attributes "tvm_ext.input_names" and "tvm_ext.output_names".
     """
-    install()
     try:
         module, input_names, output_names = _dispatch(model, checked(shapes), example_inputs)
     except Error:
@@ -71,14 +69,14 @@ def load(model: Any, shapes: Shapes, example_inputs: Any) -> tuple[str, Any]:
             "Give a path, a built-in name, an onnx.ModelProto, an nn.Module or an ExportedProgram.",
         )
     kind = formats.detect(Path(model))
-    reader = _frontend("pt2_file" if kind == "pt2" else f"{kind}_model")
+    reader = _frontend("torch.pt2_file" if kind == "pt2" else f"{kind}.model")
     return "torch" if kind == "pt2" else kind, reader.load(Path(model))
 
 
 def _dispatch(model: Any, shapes: Shapes, example_inputs: Any) -> Imported:
     kind, loaded = load(model, shapes, example_inputs)
     examples = [example_inputs] if kind == "torch" else []
-    imported: Imported = _frontend(f"{kind}_model").convert(loaded, shapes, *examples)
+    imported: Imported = _frontend(f"{kind}.model").convert(loaded, shapes, *examples)
     return imported
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from tvm_ext.errors import Error
+from tvm_ext.support.errors import Error
 
 # Kernels index a tensor with 32-bit arithmetic wherever they can.
 MAX_TENSOR_ELEMENTS = 2**31 - 1

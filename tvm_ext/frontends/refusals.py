@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 import tvm
 from tvm import relax
 
-from tvm_ext.errors import Error, gist
 from tvm_ext.frontends import limits
 from tvm_ext.ops.array import emitting
 from tvm_ext.ops.tensors import NotStatic, dims, static
+from tvm_ext.support.errors import Error, gist
 
 
 class Unsupported(Error, tvm.error.OpNotImplemented):

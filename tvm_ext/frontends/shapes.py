@@ -4,8 +4,8 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 
-from tvm_ext.errors import Error, notice, suggest
 from tvm_ext.frontends import limits
+from tvm_ext.support.errors import Error, notice, suggest
 
 Shapes = Mapping[str, Sequence[int]]
 # A size or a symbol's name ("" if it has none) for each axis; None where the rank is unknown.

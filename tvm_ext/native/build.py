@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvm_ext.errors import Error
 from tvm_ext.native.cache import cached
 from tvm_ext.native.runtime import LIBRARIES, include_folders, runtime_folder
+from tvm_ext.support.errors import Error
 
 SOURCES = Path(__file__).parent / "src"
 LOADERS = {"x86_64": "ld-linux-x86-64.so.2", "aarch64": "ld-linux-aarch64.so.1"}

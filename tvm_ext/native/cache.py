@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tvm_ext.errors import Error
+from tvm_ext.support.errors import Error
 
 _LAYOUT = "v1"
 _LOCK_SECONDS = 900

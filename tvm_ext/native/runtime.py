@@ -9,9 +9,9 @@ import tempfile
 import zipfile
 from pathlib import Path, PurePosixPath
 
-from tvm_ext._versions import SUPPORTED
-from tvm_ext.errors import Error
 from tvm_ext.native.cache import cached
+from tvm_ext.support.errors import Error
+from tvm_ext.support.versions import SUPPORTED
 
 ARCHITECTURES = ("x86_64", "aarch64")
 LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so")

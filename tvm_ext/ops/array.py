@@ -15,9 +15,9 @@ import tvm
 from numpy.typing import ArrayLike
 from tvm import relax, te, tirx
 
-from tvm_ext.errors import Error
 from tvm_ext.ops import tensors
 from tvm_ext.ops.tensors import NotStatic, static
+from tvm_ext.support.errors import Error
 
 #: A size that is known, or an expression for one that is not.
 Size: TypeAlias = "int | tirx.Expr"

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from tvm import relax
 
-from tvm_ext.errors import Error
 from tvm_ext.ops.tensors import dims, pad_or_crop, reshape
 from tvm_ext.ops.window import Window
+from tvm_ext.support.errors import Error
 
 
 def conv(

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from tvm_ext.errors import Error
 from tvm_ext.ops import indexing, reductions
 from tvm_ext.ops.array import Array, broadcast_shape, iota
+from tvm_ext.support.errors import Error
 
 #: A tensor, and the label of each axis. Those of an ellipsis are negative numbers, as text.
 Term = tuple[Array, list[str]]

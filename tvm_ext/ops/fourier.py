@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tvm_ext.errors import Error
 from tvm_ext.ops import padding
 from tvm_ext.ops.array import Array, constant
 from tvm_ext.ops.tensors import static
+from tvm_ext.support.errors import Error
 
 #: The table of a transform of this length takes 0.25 GiB.
 _LONGEST = 4096

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
-from tvm_ext import origin
-from tvm_ext.errors import Error
+from tvm_ext.ops import origin
 from tvm_ext.ops.array import Array, Size, compute, constant, site
+from tvm_ext.support.errors import Error
 
 #: On a guard's PrimFunc: the text of its error. The value that it stores is one `Select`, whose
 #: condition says that all is well.

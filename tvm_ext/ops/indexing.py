@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from tvm import relax, te, tirx
 
-from tvm_ext.errors import Error
 from tvm_ext.ops import arithmetic
 from tvm_ext.ops.array import (
     Array,
@@ -20,6 +19,7 @@ from tvm_ext.ops.array import (
 )
 from tvm_ext.ops.guards import positions
 from tvm_ext.ops.tensors import static
+from tvm_ext.support.errors import Error
 
 
 def index(data: Array, places: Sequence[Array], first_axis: int = 0) -> Array:

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relax, te, tirx, topi
 
-from tvm_ext import epilogue
 from tvm_ext.ops import scalar
 from tvm_ext.ops.array import element
 from tvm_ext.ops.tensors import dims, dtype_of, value_of
-from tvm_ext.relax_utils import static_shape
+from tvm_ext.support.relax_utils import static_shape
 
 Legalizer = Callable[[relax.BlockBuilder, relax.Call], relax.Expr | None]
 At = Sequence[tirx.Expr]
@@ -49,7 +48,7 @@ def _clip(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
     limits = [bound.value for bound in bounds] or [0]
 
     def define(x: te.Tensor) -> te.Tensor:
-        return te.compute(x.shape, lambda *at: epilogue.clip(x(*at), *limits))
+        return te.compute(x.shape, lambda *at: scalar.clip(x(*at), *limits))
 
     return builder.call_te(define, data, primfunc_name_hint=_name(call))
 

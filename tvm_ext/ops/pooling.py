@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
-from tvm_ext.errors import Error
 from tvm_ext.ops.tensors import const, dims, dtype_of, pad_or_crop, static
 from tvm_ext.ops.window import Window
+from tvm_ext.support.errors import Error
 
 
 def max_pool(data: relax.Expr, window: Window) -> relax.Expr:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ext.errors import Error
 from tvm_ext.ops import arithmetic, indexing
 from tvm_ext.ops.array import Array, constant
 from tvm_ext.ops.tensors import static
+from tvm_ext.support.errors import Error
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
-from tvm_ext import origin
+from tvm_ext.ops import origin
 from tvm_ext.ops.tensors import dims
 from tvm_ext.workloads import Resize
 

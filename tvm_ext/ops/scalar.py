@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tvm import tirx
 
@@ -36,6 +37,21 @@ def expm1(x: tirx.Expr) -> tirx.Expr:
 def atanh(x: tirx.Expr) -> tirx.Expr:
     far = tirx.log((number(1, x) + x) / (number(1, x) - x)) * number(0.5, x)
     return _near_zero(x, [(n + 1) % 2 / (n + 1) for n in range(19)], far)
+
+
+def clip(x: Any, low: float | None, high: float | None = None) -> Any:
+    """`x` held between the bounds. Unlike `te.max` and `te.min`, this keeps a NaN."""
+    x = tirx.convert(x)
+    for bound, is_low in ((low, True), (high, False)):
+        if bound is not None and bound != (-math.inf if is_low else math.inf):
+            limit = tirx.const(bound, x.ty.dtype)
+            x = tirx.Select(x < limit if is_low else limit < x, limit, x)
+    return x
+
+
+def relu(x: Any) -> Any:
+    """`max(x, 0)`, which keeps a NaN."""
+    return clip(x, 0)
 
 
 def maximum(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:

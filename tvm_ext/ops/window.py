@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tvm_ext.errors import Error
+from tvm_ext.support.errors import Error
 
 Sizes = tuple[int, ...]
 

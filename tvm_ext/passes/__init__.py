@@ -7,15 +7,28 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import origin, overrides, progress, routes, targets
+from tvm_ext import targets
 from tvm_ext._tvm import blocks
-from tvm_ext.layer import Layer
-from tvm_ext.passes import assertions, copies, fuse, graph, joining, leftovers, placement, replay
+from tvm_ext.kernels import overrides
+from tvm_ext.kernels.layer import Layer
+from tvm_ext.ops import origin
+from tvm_ext.passes import (
+    assertions,
+    concat_in_place,
+    copies,
+    cuda_graph,
+    fallback,
+    fuse,
+    graph,
+    placement,
+    routes,
+)
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.emit import Emitter
 from tvm_ext.passes.kernels import Kernels
 from tvm_ext.passes.lift import lift
-from tvm_ext.relax_utils import bindings, op_name
+from tvm_ext.support import progress
+from tvm_ext.support.relax_utils import bindings, op_name
 
 
 def optimize(
@@ -44,7 +57,7 @@ def optimize(
     if targets.is_gpu(target):
         mod, layers = _across_devices(mod, target, kernels, open_ends)
     else:
-        mod, layers = leftovers.schedule(leftovers.legalize(mod), target, kernels.by_function, {})
+        mod, layers = fallback.schedule(fallback.legalize(mod), target, kernels.by_function, {})
     overrides.check_all_found(layer.name for layer in layers)
     return _without_unused_kernels(mod), layers
 
@@ -56,10 +69,10 @@ def _across_devices(
     host = targets.host_of(target)
     # Under a GPU's target, TVM would pick sorts and scans that assume CUDA.
     with host:
-        mod = leftovers.legalize(leftovers.substitute(mod, target))
+        mod = fallback.legalize(fallback.substitute(mod, target))
     on_host = placement.host_functions(mod, target, kernels.by_function, open_ends)
     placement.check_buffers(mod, target, on_host)
-    mod, layers = leftovers.schedule(mod, target, kernels.by_function, on_host)
+    mod, layers = fallback.schedule(mod, target, kernels.by_function, on_host)
     placement.check_wishes(target, layers)
     if not on_host:
         return mod, layers
@@ -82,13 +95,13 @@ def finish(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     # The planner would reuse in one branch the storage that only the other one allocates.
     branches = any(isinstance(value, relax.If) for value in values)
     planning = [] if branches else [transform.StaticPlanBlockMemory()]
-    if planning and replay.applies(mod, target):
-        planning = [replay.lift_scratch, *planning, replay.capture]
+    if planning and cuda_graph.applies(mod, target):
+        planning = [cuda_graph.lift_scratch, *planning, cuda_graph.capture]
     steps = [
         transform.ToNonDataflow(),
         transform.RemovePurityChecking(),
         transform.CallTIRRewrite(),
-        joining.share_memory,
+        concat_in_place.share_memory,
         *planning,
         transform.LowerAllocTensor(),
         transform.KillAfterLastUse(),

@@ -15,7 +15,7 @@ from tvm import relax
 
 from tvm_ext.passes import algebra
 from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Anchor, Value
-from tvm_ext.relax_utils import static_shape
+from tvm_ext.support.relax_utils import static_shape
 from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Workload
 
 

@@ -2,7 +2,8 @@
 
 from tvm.target import Target
 
-from tvm_ext import overrides, registry, targets
+from tvm_ext import targets
+from tvm_ext.kernels import overrides, registry
 from tvm_ext.passes import graph, select
 from tvm_ext.passes.graph import Anchor, Value
 from tvm_ext.passes.surroundings import Surroundings

@@ -12,14 +12,14 @@ import numpy as np
 import tvm
 from tvm import relax, te
 
-from tvm_ext import epilogue, layouts
-from tvm_ext.hardware import Cpu
-from tvm_ext.layouts import BLOCKED, CHANNELS_LAST, PLAIN
-from tvm_ext.passes import algebra, graph, joining
+from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels.layouts import BLOCKED, CHANNELS_LAST, PLAIN
+from tvm_ext.passes import algebra, concat_in_place, graph
 from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 from tvm_ext.passes.kernels import Kernels
 from tvm_ext.passes.lift import Graph
 from tvm_ext.passes.runtime_array import RuntimeArray
+from tvm_ext.targets.cpus import Cpu
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class Emitter:
         forms = [self.form(each, layout) for each in parts]
         contiguous = (layout, axis, value.shape[0]) == (BLOCKED, 1, 1)
         if contiguous and isinstance(self.kernels.hardware, Cpu):
-            return layout, self.builder.emit(joining.call(self.builder, forms))
+            return layout, self.builder.emit(concat_in_place.call(self.builder, forms))
         return layout, self.builder.emit(relax.op.concat(forms, axis))
 
     def _make_pad(self, value: Value) -> tuple[str, relax.Expr]:

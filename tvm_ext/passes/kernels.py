@@ -8,12 +8,15 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.target import Target
 
-from tvm_ext import origin, overrides, progress, targets
-from tvm_ext.config import Config
-from tvm_ext.errors import notice
-from tvm_ext.kernel import Definition, Kernel, lower
-from tvm_ext.layer import Layer
+from tvm_ext import targets
+from tvm_ext.kernels import overrides
+from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.kernel import Definition, Kernel, lower
+from tvm_ext.kernels.layer import Layer
+from tvm_ext.ops import origin
 from tvm_ext.passes.graph import Anchor
+from tvm_ext.support import progress
+from tvm_ext.support.errors import notice
 
 #: On a kernel that has no strategy but needs no generic schedule: its implementation's name.
 OWN_KERNEL = "tvm_ext.implementation"

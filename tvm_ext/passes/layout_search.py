@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tvm.target import Target
 
-from tvm_ext.layouts import BLOCKED, CHANNELS_LAST, PLAIN
+from tvm_ext.kernels.layouts import BLOCKED, CHANNELS_LAST, PLAIN
 from tvm_ext.passes import graph, select, surroundings
 from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 from tvm_ext.passes.select import Choice

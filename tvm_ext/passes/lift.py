@@ -9,11 +9,12 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from tvm_ext import origin, workloads
+from tvm_ext import workloads
+from tvm_ext.ops import origin
 from tvm_ext.passes import algebra
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.graph import Opaque, Value, constant
-from tvm_ext.relax_utils import is_static, op_name, static_shape
+from tvm_ext.support.relax_utils import is_static, op_name, static_shape
 
 #: Kernels index with 32 bits; this leaves room for padding and for Winograd's larger tiles.
 _MAX_ELEMENTS = 2**28

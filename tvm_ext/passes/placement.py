@@ -11,12 +11,13 @@ from tvm import relax, s_tir, tirx
 from tvm.target import Target
 from tvm_ffi import structural_walk
 
-from tvm_ext import overrides, registry, targets
-from tvm_ext.errors import Error, suggest
-from tvm_ext.layer import Layer
+from tvm_ext import targets
+from tvm_ext.kernels import overrides, registry
+from tvm_ext.kernels.layer import Layer
 from tvm_ext.passes import graph, select
 from tvm_ext.passes.cut import HOST, cheapest_host_side
-from tvm_ext.relax_utils import bindings, op_name, static_shape, tensor_types
+from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support.relax_utils import bindings, op_name, static_shape, tensor_types
 from tvm_ext.workloads import OPS
 
 ASKED = "placed on the host"

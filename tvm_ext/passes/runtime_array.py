@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from tvm_ext.errors import Error
+from tvm_ext.support.errors import Error
 
 
 def _flat(args: tuple[Any, ...]) -> list[int]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from tvm.target import Target
 
-from tvm_ext import overrides, registry
-from tvm_ext.errors import Error, suggest
-from tvm_ext.layouts import BLOCKED, PLAIN
+from tvm_ext.kernels import overrides, registry
+from tvm_ext.kernels.layouts import BLOCKED, PLAIN
+from tvm_ext.kernels.registry import Implementation
 from tvm_ext.passes.surroundings import Surroundings, pass_seconds
 from tvm_ext.records import record, store, versions
-from tvm_ext.registry import Implementation
+from tvm_ext.support.errors import Error, suggest
 from tvm_ext.workloads import Workload
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from tvm.target import Target
 
-from tvm_ext import registry, targets
-from tvm_ext.layouts import ANY, BLOCKED, CHANNELS_LAST, PLAIN
+from tvm_ext import targets
+from tvm_ext.kernels import registry
+from tvm_ext.kernels.layouts import ANY, BLOCKED, CHANNELS_LAST, PLAIN
 from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 
 #: The operators that keep their inputs' channels blocked.

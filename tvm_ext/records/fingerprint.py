@@ -26,7 +26,12 @@ _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purel
 _FOUNDATIONS = ("tvm", "tvm_ffi", "numpy")
 _SCALARS = (str, bytes, int, float, range, type(None), enum.Enum, np.generic)
 #: What these do has no bearing on a kernel's code.
-_BYSTANDERS = ("tvm_ext.errors", "tvm_ext.progress", "tvm_ext.autotvm", "tvm_ext.config")
+_BYSTANDERS = (
+    "tvm_ext.support.errors",
+    "tvm_ext.support.progress",
+    "tvm_ext.autotvm",
+    "tvm_ext.kernels.config",
+)
 
 
 def fingerprint(*parts: Any) -> str:

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tvm_ext.errors import Error
-from tvm_ext.files import PathLike
 from tvm_ext.records.record import VERSION, Key, Record, decode, decode_key, encode
+from tvm_ext.support.errors import Error
+from tvm_ext.support.files import PathLike
 
 _OPENING = '{"input": '
 _AFTER_INPUT = ', "config": '

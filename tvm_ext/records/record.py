@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tvm.target import Target
 
 from tvm_ext import targets
-from tvm_ext._versions import SUPPORTED
 from tvm_ext.records import keys, versions
+from tvm_ext.support.versions import SUPPORTED
 
 VERSION = "tvm_ext/1"
 #: The key of a target that stands for an emulator.

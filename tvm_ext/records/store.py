@@ -11,11 +11,12 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from tvm_ext import layouts, workloads
-from tvm_ext.errors import Error, notice
+from tvm_ext import workloads
+from tvm_ext.kernels import layouts
+from tvm_ext.kernels.registry import Implementation
 from tvm_ext.records import keys, log
 from tvm_ext.records.record import Key, Record, canonical
-from tvm_ext.registry import Implementation
+from tvm_ext.support.errors import Error, notice
 
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 

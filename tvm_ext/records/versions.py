@@ -3,8 +3,8 @@
 import functools
 import sys
 
+from tvm_ext.kernels.registry import Implementation
 from tvm_ext.records.fingerprint import fingerprint
-from tvm_ext.registry import Implementation
 
 # fmt: off
 #: Logs of release cb4f470 hold these fingerprints for the first versions of built-in templates.

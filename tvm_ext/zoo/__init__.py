@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tvm_ext.errors import Error, suggest
+from tvm_ext.support.errors import Error, suggest
 
 if TYPE_CHECKING:
     import onnx

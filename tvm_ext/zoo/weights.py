@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tvm_ext.errors import Error, gist
+from tvm_ext.support.errors import Error, gist
 
 Shape = tuple[int, ...]
 

@@ -1,0 +1,128 @@
+"""What every GPU template does with loops: share them among work-items, unroll and vectorise."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from tvm import s_tir, te, tirx
+
+from tvm_ext.kernels.config import Config
+from tvm_ext.targets.gpus import Gpu
+
+ZERO = tirx.const(0, "float32")
+
+
+def gpu_of(cfg: Config) -> Gpu:
+    """The description that a GPU template is given."""
+    return cast(Gpu, cfg.hardware)
+
+
+def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
+    return -(-a // b)
+
+
+def powers_of_two(most: int) -> list[int]:
+    """1, 2, 4 and so on, up to `most`."""
+    return [2**power for power in range(max(most, 1).bit_length())]
+
+
+def covering(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def tree(terms: Sequence[Any], join: Callable[[Any, Any], Any] = lambda a, b: a + b) -> Any:
+    """`terms` joined in pairs, which shortens both the chain of latencies and that of roundings."""
+    middle = len(terms) // 2
+    return join(tree(terms[:middle], join), tree(terms[middle:], join)) if middle else terms[0]
+
+
+def within(position: Any, size: int) -> Any:
+    """Whether `position` is an index of an axis of `size`."""
+    return tirx.all(position >= 0, position < size)
+
+
+def real_lanes(value: Any, channel: Any, channels: int, lanes: int) -> Any:
+    """`value`, or zero in the unspecified lanes past the last channel."""
+    return tirx.Select(channel < channels, value, ZERO) if channels % lanes else value
+
+
+def extent(sch: s_tir.Schedule, loop: Any) -> int:
+    """The length of a loop."""
+    return int(sch.get(loop).extent)
+
+
+def group_size(cfg: Config, items: int) -> int:
+    """The knob "threads": the size of a work-group whose items do not cooperate."""
+    gpu = gpu_of(cfg)
+    sizes = powers_of_two(gpu.max_threads)
+    # A small launch takes small groups, so that it still reaches every core.
+    default = max(size for size in sizes if size <= max(gpu.warp, items // (4 * gpu.cores)))
+    return cfg.define_knob("threads", sizes[-5:], max(default, sizes[-5:][0]))
+
+
+def spread(cfg: Config, sch: s_tir.Schedule, loops: Sequence[Any]) -> Any:
+    """Give each iteration of `loops` to one work-item, and return the loop of the items.
+
+    Place a reduction under them first: TVM cannot analyse one that is placed under fused loops.
+    """
+    threads = group_size(cfg, math.prod(extent(sch, loop) for loop in loops))
+    group, item = sch.split(sch.fuse(*loops), [None, threads])
+    sch.bind(group, "blockIdx.x")
+    sch.bind(item, "threadIdx.x")
+    return item
+
+
+def bind(sch: s_tir.Schedule, loop: Any, size: int, axis: str) -> Any:
+    """Run `loop` along an axis of the work-group, which has `size` items even if it is shorter."""
+    if extent(sch, loop) != size:
+        _, loop = sch.split(loop, [1, size])
+    sch.bind(loop, f"threadIdx.{axis}")
+    return loop
+
+
+def place(sch: s_tir.Schedule, name: str, loop: Any, scope: str = "local") -> list[Any]:
+    """Compute a stage under `loop`, in registers or in "shared" memory. Returns its own loops."""
+    block = sch.get_sblock(name)
+    sch.compute_at(block, loop, preserve_unit_loops=True)
+    sch.set_scope(block, 0, scope)
+    return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]
+
+
+def flatten(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
+    """Make straight-line code of `loops`, with the last as a vector."""
+    *outer, lane = loops
+    for loop in outer:
+        sch.unroll(loop)
+    if extent(sch, lane) in (2, 4, 8):
+        sch.vectorize(lane)
+    else:
+        sch.unroll(lane)
+
+
+def unroll_by(sch: s_tir.Schedule, loop: Any, most: int) -> tuple[Any, Any]:
+    """Split off and unroll up to `most` iterations, so that their loads are in flight together."""
+    length = extent(sch, loop)
+    outer, inner = sch.split(loop, [None, max(n for n in range(1, most + 1) if length % n == 0)])
+    sch.unroll(inner)
+    return outer, inner
+
+
+def vector_width(gpu: Gpu, length: int) -> int:
+    """The widest vector that divides a contiguous run of `length`."""
+    return math.gcd(gpu.lanes, length)
+
+
+def elementwise(cfg: Config, sch: s_tir.Schedule, name: str | Any) -> None:
+    """One work-item for each vector along the last axis of a stage."""
+    *outer, last = sch.get_loops(name)
+    vectors, lane = sch.split(last, [None, vector_width(gpu_of(cfg), extent(sch, last))])
+    spread(cfg, sch, [*outer, vectors])
+    flatten(sch, [lane])
+
+
+# `te.max` starts from the lowest finite value, which a window of -inf would then return.
+largest = te.comm_reducer(
+    lambda a, b: tirx.Max(a, b), lambda dtype: tirx.const(-math.inf, dtype), "largest"
+)

@@ -1,0 +1,32 @@
+"""The records that ship must be for the templates that ship, or every user would get a notice."""
+
+import json
+
+import pytest
+
+import tvm_ext
+from tvm_ext import workloads
+from tvm_ext.kernels import registry
+from tvm_ext.records import log, record, store, versions
+from tvm_ext.targets import gpu_targets
+from tvm_ext.targets.cpus import Cpu
+from tvm_ext.targets.gpus import Gpu
+
+
+@pytest.mark.parametrize("path", sorted(store.SHIPPED.glob("*.jsonl")), ids=lambda path: path.name)
+def test_they_are_real_and_current(path, monkeypatch):
+    """If this fails after a change to a template, tune again, or delete those records."""
+    records = log.read(path)
+    (machine,) = map(json.loads, {each.key.machine for each in records})
+    assert not machine["emulated"]
+    if machine["kind"] == "cuda":
+        monkeypatch.setattr(gpu_targets, "implied", lambda target: Gpu(**machine["hardware"]))
+        target = tvm_ext.target({"kind": "cuda", "arch": "sm_90"}, libs=["cudnn"])
+    else:
+        target = tvm_ext.target(Cpu(**machine["hardware"]))
+    for each in records:
+        workload = workloads.from_json(*json.loads(each.key.args))
+        offered = {it.name: it for it in registry.implementations(workload, target)}
+        found, arrives = offered[each.key.name], json.loads(each.key.kwargs).get("arrives", "NCHW")
+        assert store.key_of(record.machine(target), found, workload, arrives) == each.key
+        assert versions.code_hash(found) == each.code_hash, each.key.name

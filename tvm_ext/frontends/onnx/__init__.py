@@ -1,0 +1,1 @@
+"""ONNX: loading a model, walking its graph, and converting its operators."""

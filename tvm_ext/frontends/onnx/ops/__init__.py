@@ -1,0 +1,115 @@
+"""Converters for ONNX's operators. One that is in no table here is refused by name."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import onnx
+from tvm import relax
+
+from tvm_ext.frontends.onnx.ops import (
+    elementwise,
+    folding,
+    indexing,
+    layers,
+    movement,
+    norms,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    signals,
+    windows,
+)
+from tvm_ext.frontends.onnx.ops.node import Converter, Node
+from tvm_ext.ops.array import Array
+from tvm_ext.ops.tensors import NotStatic, cast, dtype_of
+
+__all__ = ["ACCEPTED", "EXPANDED", "LATEST_OPSET", "Node", "convert", "name_of"]
+
+#: The newest opset whose node tests have been passed. Later versions of operators are refused.
+LATEST_OPSET = 29
+
+_IN_FLOAT32: dict[str, Converter] = {
+    **elementwise.FUNCTIONS,
+    **layers.FUNCTIONS,
+    **norms.FUNCTIONS,
+    **recurrent.FUNCTIONS,
+    **reductions.FUNCTIONS,
+    **signals.FUNCTIONS,
+    **windows.FUNCTIONS,
+}
+CONVERTERS: dict[str, Converter] = {
+    "Constant": folding.constant,
+    **_IN_FLOAT32,
+    **elementwise.CONVERTERS,
+    **indexing.CONVERTERS,
+    **layers.CONVERTERS,
+    **movement.CONVERTERS,
+    **norms.CONVERTERS,
+    **quantized.CONVERTERS,
+    **resize.CONVERTERS,
+    **windows.CONVERTERS,
+}
+
+# fmt: off
+#: ONNX defines these as functions of simpler operators, and that is how they are imported.
+EXPANDED = frozenset({
+    "Attention", "CausalConvWithState", "CenterCropPad", "GeGLU", "GroupedMatMul",
+    "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss", "Pack", "RotaryEmbedding",
+    "SoftmaxCrossEntropyLoss", "SwiGLU", "Unpack", "ai.onnx.preview.FlexAttention",
+})
+#: TVM's converters take these. They also take whatever ours leave because of a symbolic size.
+_LEFT_TO_TVM = frozenset({
+    "ConcatFromSequence", "ConstantOfShape", "Optional", "OptionalGetElement",
+    "Range", "SequenceAt", "SequenceConstruct", "SequenceEmpty",
+    "SequenceErase", "SequenceInsert", "SequenceLength", "SplitToSequence",
+})
+#: ONNX Runtime's domain has these with ONNX's meaning.
+TWINS = frozenset({
+    "DequantizeLinear", "GatherND", "Gelu", "GridSample", "QLinearConv", "QuantizeLinear", "Range",
+    "Trilu",
+})
+# fmt: on
+ACCEPTED = frozenset(
+    {*CONVERTERS, *EXPANDED, *_LEFT_TO_TVM, *folding.ONLY_FOLDED, "If", "Loop", "Scan"}
+)
+
+
+def name_of(proto: onnx.NodeProto) -> str:
+    """The operator's name in these tables. Another domain's Conv is not ONNX's."""
+    is_twin = proto.domain == "com.microsoft" and proto.op_type in TWINS
+    standard = proto.domain in ("", "ai.onnx") or is_twin
+    return str(proto.op_type if standard else f"{proto.domain}.{proto.op_type}")
+
+
+def convert(node: Node, stock: Callable[[Node], list[Any]]) -> list[Any]:
+    """The node's outputs: folded, else from our converter, else from TVM's."""
+    name = name_of(node.proto)
+    halves = [dtype_of(value) for value in node.inputs if _is_half(value)]
+    if name in _IN_FLOAT32 and halves:
+        wide = [
+            node.builder.normalize(cast(x, "float32")) if _is_half(x) else x for x in node.inputs
+        ]
+        results = map(node.builder.normalize, convert(replace(node, inputs=wide), stock))
+        narrows = _is_half(node.data) or dtype_of(node.data) != "float32"
+        return [cast(x, halves[0]) if narrows and dtype_of(x) == "float32" else x for x in results]
+    found: Any = folding.fold(node)
+    if found is None and name in CONVERTERS:
+        try:
+            found = CONVERTERS[name](node)
+        except NotStatic:
+            # TVM's converter would ignore the request for indices.
+            if name == "MaxPool" and node.wants(1):
+                raise
+    if found is None:
+        return stock(node)
+    return [
+        x.expr if isinstance(x, Array) else x
+        for x in (found if isinstance(found, list) else [found])
+    ]
+
+
+def _is_half(value: Any) -> bool:
+    is_tensor = isinstance(getattr(value, "ty", None), relax.TensorType)
+    return is_tensor and dtype_of(value) in ("float16", "bfloat16")

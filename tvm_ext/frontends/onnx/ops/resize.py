@@ -1,0 +1,158 @@
+"""Resize and Upsample, of every opset."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from tvm_ext.frontends import limits
+from tvm_ext.frontends.onnx.ops.node import Converter, Node
+from tvm_ext.ops.resize import resize as emit_resize
+from tvm_ext.ops.tensors import NotStatic, dims, static
+from tvm_ext.support.errors import Error
+from tvm_ext.workloads import Resize
+
+_COORDINATE_MODES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
+
+
+def resize(node: Node) -> relax.Expr:
+    if node.opset < 11:
+        return upsample(node)
+    rank = len(dims(node.data))
+    axes = [range(rank)[axis] for axis in node.attr("axes", range(rank))]
+    coordinate_mode = node.choice("coordinate_transformation_mode", *_COORDINATE_MODES)
+    cropping = coordinate_mode == "tf_crop_and_resize"
+    try:
+        scales, sizes = node.constant(2), node.constant(3)
+        roi = _roi(node, axes) if cropping else ()
+    except NotStatic:
+        # TVM's converter is right for plain sizes, which a symbolic shape computes.
+        if isinstance(node.input(3), relax.ShapeExpr) and _is_plain(node):
+            raise
+        raise _not_constant() from None
+    if (scales is None) == (sizes is None):
+        raise Error("it must have either scales or sizes.")
+    geometry = _by_sizes(node, axes, sizes) if scales is None else _by_scales(node, axes, scales)
+    mode = node.choice("mode", "nearest", "linear", "cubic")
+    workload = replace(
+        geometry,
+        mode=mode,
+        coordinate_mode=coordinate_mode,
+        nearest_mode=node.choice(
+            "nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
+        ),
+        cubic_a=node.attr("cubic_coeff_a", -0.75),
+        antialias=bool(node.attr("antialias")) and mode != "nearest",
+        exclude_outside=bool(node.attr("exclude_outside")),
+        roi=roi,
+        extrapolation_value=node.attr("extrapolation_value", 0.0),
+    )
+    return emit_resize(node.builder, node.data, workload)
+
+
+def upsample(node: Node) -> relax.Expr:
+    """Upsample, and the Resize of opset 10 that only renamed it."""
+    try:
+        scales = node.attr("scales", node.constant(1))
+    except NotStatic:
+        raise _not_constant() from None
+    if scales is None:
+        scales = [1, 1, node.attr("height_scale"), node.attr("width_scale")]
+    whole = _by_scales(node, list(range(len(dims(node.data)))), np.array(scales, np.float32))
+    whole = replace(whole, coordinate_mode="asymmetric", nearest_mode="floor")
+    if node.choice("mode", "nearest", "linear", "bilinear") != "nearest":
+        return emit_resize(node.builder, node.data, replace(whole, mode="linear"))
+    # These opsets round down along an axis that grows, and up along one that shrinks.
+    small = tuple(map(min, whole.shape, whole.out_shape))
+    down, up = (tuple(bound(scale, 1.0) for scale in whole.scales) for bound in (min, max))
+    shrink = replace(whole, out_shape=small, scales=down, nearest_mode="ceil")
+    data = node.builder.normalize(emit_resize(node.builder, node.data, shrink))
+    return emit_resize(node.builder, data, replace(whole, shape=small, scales=up))
+
+
+def _by_scales(node: Node, axes: list[int], given: np.ndarray) -> Resize:
+    if given.shape != (len(axes),) or not (np.isfinite(given) & (given > 0)).all():
+        raise Error(f"it needs {len(axes)} positive scales, not {given.tolist()}.")
+    scales = dict(zip(axes, given.tolist(), strict=True))
+    shape = dims(node.data)
+    if any(not isinstance(shape[axis], int) and scale != 1 for axis, scale in scales.items()):
+        # TVM's converter derives the scale from the sizes, which is right only for a whole one.
+        if node.opset >= 11 and _is_plain(node) and (given % 1 == 0).all():
+            raise NotStatic
+        raise Error("it resizes an axis of symbolic size.", "Give static input shapes.")
+    # The product is rounded to float32 first, so that 10 x 0.7 is 7.
+    sizes = {
+        axis: int(np.float32(scale) * np.float32(shape[axis]))
+        for axis, scale in scales.items()
+        if scale != 1
+    }
+    return _geometry(shape, sizes, scales)
+
+
+def _by_sizes(node: Node, axes: list[int], given: np.ndarray) -> Resize:
+    if given.shape != (len(axes),):
+        raise Error(f"it needs {len(axes)} sizes, not {given.tolist()}.")
+    shape = dims(node.data)
+    if not _is_plain(node) and not all(isinstance(shape[axis], int) for axis in axes):
+        raise Error("it resizes an axis of symbolic size.", "Give static input shapes.")
+    old = dict(zip(axes, static([shape[axis] for axis in axes]), strict=True))
+    sizes = dict(zip(axes, given.tolist(), strict=True))
+    scales = {axis: sizes[axis] / old[axis] for axis in axes}
+    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if policy != "stretch":
+        common = (min if policy == "not_larger" else max)(scales.values())
+        scales = dict.fromkeys(axes, common)
+        sizes = {
+            axis: math.floor(np.float32(common) * np.float32(old[axis]) + 0.5) for axis in axes
+        }
+    return _geometry(shape, sizes, scales)
+
+
+def _geometry(shape: tuple[Any, ...], sizes: dict[int, int], scales: dict[int, float]) -> Resize:
+    # A symbolic axis is never resized here, so any size can stand in for it.
+    before = tuple(size if isinstance(size, int) else 1 for size in shape)
+    after = tuple(sizes.get(axis, size) for axis, size in enumerate(before))
+    limits.check_tensor("its result", after)
+    if 0 in after:
+        raise Error(f"it would shrink {list(before)} to the empty shape {list(after)}.")
+    return Resize(before, after, tuple(scales.get(axis, 1.0) for axis in range(len(shape))))
+
+
+def _roi(node: Node, axes: list[int]) -> tuple[tuple[float, float], ...]:
+    given = node.constant(1, np.repeat([0.0, 1.0], len(axes))).tolist()
+    if len(given) != 2 * len(axes):
+        raise Error(f"its roi needs {2 * len(axes)} values, not {len(given)}.")
+    spans = {axis: (given[at], given[len(axes) + at]) for at, axis in enumerate(axes)}
+    shape = dims(node.data)
+    if any(span != (0, 1) and not isinstance(shape[axis], int) for axis, span in spans.items()):
+        raise Error("it crops an axis of symbolic size.", "Give static input shapes.")
+    return tuple(spans.get(axis, (0.0, 1.0)) for axis in range(len(shape)))
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether the node uses none of the attributes that TVM's converter ignores."""
+    return (
+        not (node.attr("antialias") or node.attr("axes"))
+        and node.attr("keep_aspect_ratio_policy", "stretch") == "stretch"
+        and node.attr("coordinate_transformation_mode") != "tf_crop_and_resize"
+    )
+
+
+def _not_constant() -> Error:
+    return Error(
+        "its scales, sizes or roi are known only at run time.",
+        "Export the model with them as constants, and give static input shapes.",
+    )
+
+
+CONVERTERS: dict[str, Converter] = {"Resize": resize, "Upsample": upsample}

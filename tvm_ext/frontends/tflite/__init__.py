@@ -1,0 +1,1 @@
+"""TFLite: loading a model, walking its graph, and converting its operators."""

@@ -1,0 +1,1 @@
+"""PyTorch: exporting a model, walking its graph, and converting its operators."""

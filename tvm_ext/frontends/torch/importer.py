@@ -1,0 +1,70 @@
+"""Has TVM's importer of exported programs walk the graph with our converters."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+
+from tvm_ext._tvm import patching
+from tvm_ext._tvm.builders import close_on_failure
+from tvm_ext.frontends.torch import ops as torch_ops
+from tvm_ext.frontends.torch import walk
+from tvm_ext.ops.tensors import NotStatic
+
+
+def patch(package: ModuleType) -> None:
+    translator = package.exported_program_translator
+    importer = translator.ExportedProgramImporter
+    # The class's patches keep a `from_exported_program` that was imported earlier right. Only the
+    # function can keep operators whole, which makes them fast.
+    patching.wrap(importer, "from_exported_program", _import)
+    patching.wrap(importer, "_check_unsupported_func_type", lambda *_: None)
+    patching.wrap(importer, "_translate_fx_graph", _translate)
+    patching.wrap(translator, "from_exported_program", _from_exported_program)
+    package.from_exported_program = translator.from_exported_program  # type: ignore[attr-defined]
+
+
+def _from_exported_program(stock: Any, exported_program: Any, **options: Any) -> Any:
+    return stock(exported_program, **options | {"run_ep_decomposition": False})
+
+
+def _import(
+    stock: Any,
+    importer: Any,
+    exported_program: Any,
+    keep_params_as_input: bool,
+    unwrap_unit_return_tuple: bool,
+    no_bind_return_tuple: bool,
+    custom_convert_map: Any = None,
+) -> Any:
+    custom = set(custom_convert_map or ())
+    program = torch_ops.decomposed(exported_program, custom)
+    stored = {**program.state_dict, **program.constants}
+    free = {InputKind.USER_INPUT, InputKind.TOKEN, *[InputKind.PARAMETER] * keep_params_as_input}
+    specs = [spec for spec in program.graph_signature.input_specs if spec.kind not in free]
+    weights = {spec.arg.name: stored[spec.target] for spec in specs}
+    walk.refuse_unsupported(program.graph_module, weights, custom)
+    importer._tvm_ext = program.graph_module, weights, custom
+    options = keep_params_as_input, unwrap_unit_return_tuple, no_bind_return_tuple
+    return stock(importer, program, *options, custom_convert_map)
+
+
+def _translate(
+    stock: Any, importer: Any, module: torch.fx.GraphModule, nodes: Any, inputs: Any, *_: Any
+) -> Any:
+    """Also called for each branch of a `cond`, whose inputs are already in `env`."""
+    main, weights, custom = importer._tvm_ext
+    close_on_failure(importer.block_builder)
+    weights = weights if module is main else {}
+    given = (node for node in nodes if node.op == "placeholder" and node.name not in weights)
+    importer.env.update({node: inputs[node.name] for node in given if node.name in inputs})
+
+    def convert(node: torch.fx.Node) -> Any:
+        name = node.target.__name__
+        if name not in importer.convert_map:
+            raise NotStatic
+        return importer.convert_map[name](node, *[importer] * (name in custom))
+
+    outputs = walk.Walk(importer.block_builder, importer.env, convert, custom).run(module, weights)
+    return importer._flatten_output_args(outputs)

@@ -1,0 +1,1 @@
+"""What `import tvm_ext` installs into TVM."""

@@ -1,0 +1,83 @@
+"""Mends the vector loads and stores in TVM's OpenCL code.
+
+TVM writes `vload4` and `vstore4`, which promise only a scalar's alignment, so NVIDIA's compiler
+makes four accesses of each. Where every vector of a kernel is provably aligned, those on its
+buffers are rewritten in the generated source.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tvm_ext.hooks import vector_selects
+
+_HOOK = "tvm_callback_opencl_postproc"
+_HEADING = re.compile(r"^__kernel void (\w+)\((.*)\) \{$")
+_ACCESS = re.compile(r"\bv(load|store)(2|4|8|16)\(")
+
+
+def build(stock_build: Callable[..., Any], kernels: tvm.IRModule, target: Any) -> Any:
+    """TVM's module for `kernels`. A user's own hook sees the rewritten source."""
+    names = {var.name_hint for var, func in kernels.functions.items() if _is_aligned(func)}
+    kernels = vector_selects.mended(kernels)
+    theirs = tvm_ffi.get_global_func(_HOOK, allow_missing=True)
+
+    def hook(source: str, target: Any) -> str:
+        source = rewritten(str(source), names)
+        return theirs(source, target) if theirs else source
+
+    tvm_ffi.register_global_func(_HOOK, hook, override=True)
+    try:
+        return stock_build(kernels, target)
+    finally:
+        if theirs:
+            tvm_ffi.register_global_func(_HOOK, theirs, override=True)
+        else:
+            tvm_ffi.remove_global_func(_HOOK)
+
+
+def _is_aligned(func: tirx.PrimFunc) -> bool:
+    analyzer, proofs = tvm.sym.Analyzer(), []
+
+    def note(access: Any) -> None:
+        index = access.indices[-1]
+        if isinstance(index, tirx.Ramp):
+            known = analyzer.modular_set(index.base)
+            proofs.append(known.coeff % int(index.lanes) == 0 == known.base % int(index.lanes))
+
+    tvm_ffi.structural_walk(func.body, [(tvm.ir.TensorLoad, note), (tirx.BufferStore, note)])
+    return all(proofs)
+
+
+def rewritten(source: str, aligned: Collection[str]) -> str:
+    """`source`, with vector pointers in the kernels that are named in `aligned`."""
+    lines, buffers = [], set()
+    for line in source.split("\n"):
+        if heading := _HEADING.match(line):
+            found = re.findall(r"__global float\* (?:restrict )?(\w+)", heading[2])
+            buffers = set(found) if heading[1] in aligned else set()
+        lines.append(_line(line, buffers) if buffers else line)
+    return "\n".join(lines)
+
+
+def _line(line: str, buffers: set[str]) -> str:
+    # From the right, so that the places of the accesses still to come do not move.
+    for access in reversed(list(_ACCESS.finditer(line))):
+        depth, cuts = 0, [access.end() - 1]
+        for mark in re.compile(r"[(),]").finditer(line, access.end()):
+            depth += {"(": 1, ")": -1, ",": 0}[mark[0]]
+            if depth < 0 or (depth == 0 and mark[0] == ","):
+                cuts.append(mark.start())
+            if depth < 0:
+                break
+        offset, address = line[cuts[-3] + 1 : cuts[-2]], line[cuts[-2] + 1 : cuts[-1]].strip()
+        if offset.strip() == "0" and address.partition(" + ")[0] in buffers:
+            new = f"(*(__global float{access[2]}*)({address}))"
+            if access[1] == "store":
+                new += f" = {line[access.end() : cuts[1]]}"
+            line = line[: access.start()] + new + line[cuts[-1] + 1 :]
+    return line

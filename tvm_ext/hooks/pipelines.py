@@ -1,0 +1,69 @@
+"""Puts our passes in the place of TVM's default pipelines for CPUs and GPUs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax
+from tvm.target import Target
+
+from tvm_ext import passes, targets
+from tvm_ext._tvm import patching
+from tvm_ext.hooks import cuda_vectors, opencl
+from tvm_ext.native import opencl as opencl_runtime
+from tvm_ext.support.errors import Error, notice
+from tvm_ext.support.relax_utils import bindings, is_static, tensor_types
+from tvm_ext.targets import gpu_targets
+
+
+def install() -> None:
+    """Cover `tvm.compile`, `relax.build`, `get_pipeline` and `get_default_pipeline`."""
+    table = relax.pipeline.PIPELINE_MAP
+    for name in ("default", "default_build"):
+        table[name] = patching.switched(table[name], _pipeline)
+    for name in ("cpu_generic", "gpu_generic", "adreno", "cuda", "rocm"):
+        patching.wrap(getattr(relax.backend, name), "get_default_pipeline", _pipeline)
+    opencl.install()
+    cuda_vectors.install()
+    # Without this, an `Error` within a pass would come out of TVM as a `RuntimeError`.
+    tvm_ffi.register_error("tvm_ext.Error", Error)
+
+
+def hint_if_portable(target: Target) -> None:
+    """Say once that the bare "llvm" target leaves most of the CPU idle."""
+    if targets.is_portable(target):
+        notice(
+            'The target "llvm" runs on any CPU of this kind, so it uses baseline vectors only. '
+            'For this machine, tvm_ext.target("host") is several times faster.',
+            once=True,
+        )
+
+
+def _is_plain(mod: tvm.IRModule) -> bool:
+    """On CUDA and ROCm, TVM's own schedules are the better ones for half floats and open shapes."""
+    types = [each.var.ty for func in mod.functions.values() for each in bindings(func)]
+    dtypes = {str(tensor.dtype) for ty in types for tensor in tensor_types(ty)}
+    return all(map(is_static, types)) and not dtypes & {"float16", "bfloat16"}
+
+
+def _pipeline(stock: Callable[..., Any], target: Target | None = None) -> Any:
+    def transform(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        chosen = target or Target.current(allow_none=True) or Target("llvm")
+        placed = "vdevice" in mod.global_infos
+        ours = chosen.kind.name == "llvm" or targets.is_gpu(chosen)
+        if chosen.kind.name in gpu_targets.NATIVE_KINDS:
+            ours = _is_plain(mod)
+        if not patching.enabled() or not ours or placed:
+            return (stock() if target is None else stock(target))(mod)
+        hint_if_portable(chosen)
+        chosen = targets.with_checked_libs(chosen)
+        with chosen:
+            mod, layers = passes.optimize(mod, chosen)
+            if chosen.kind.name in gpu_targets.NATIVE_KINDS and "host" in {
+                x.device for x in layers
+            }:
+                opencl_runtime.load()  # It also has the copies to and from the host.
+            return passes.finish(mod, chosen)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext")

@@ -1,0 +1,1 @@
+"""What a template is written against, and how one becomes a kernel."""

@@ -1,0 +1,87 @@
+"""Turns a scheduled CPU PrimFunc into plain loops, doing what TVM's own lowering would not.
+
+The result goes through TVM's TIR pipeline like any other function, so this also works under an
+unchanged `tvm.compile`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm_ffi import structural_map
+
+from tvm_ext._tvm import stack
+from tvm_ext.kernels.lowering import bindings, borders, prefetching, vector_math
+from tvm_ext.kernels.lowering.tir import find
+from tvm_ext.support.relax_utils import op_name
+
+#: Buffers of up to this many bytes go on the stack, where LLVM can turn them into registers.
+_STACK_LIMIT = 8 * 1024
+
+
+def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) -> tirx.PrimFunc:
+    """`func` without blocks. With `shapes`, callers pass its arguments under those instead."""
+    mod = tvm.IRModule({"main": func.without_attr("global_symbol")})
+    for step in (
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+    ):
+        mod = step(mod)
+    func = mod["main"]
+    first: list[Any] = [(tirx.For, prefetching.rewrite)]
+    rewrites: list[Any] = [(tirx.For, borders.rewrite), (tirx.AllocBuffer, _on_stack)]
+    if not _has_emulated_floats(func):
+        first.append((tirx.Mul, _divide_by_sigmoids_denominator))
+        rewrites.append((tvm.ir.Call, _inline_math))
+    body = structural_map(func.body, first)
+    body = structural_map(structural_map(body, rewrites), (tirx.BufferStore, bindings.hoist))
+    func = func.with_body(body)
+    if shapes:
+        func = _called_with(func, shapes)
+    return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]
+
+
+def _has_emulated_floats(func: tirx.PrimFunc) -> bool:
+    """TVM's emulation of bfloat16 and float8 overlooks the statements that bind variables."""
+    values = (value for cast in find(func.body, tirx.Cast) for value in (cast, cast.value))
+    return any(str(value.ty.dtype).startswith(("bfloat", "float8", "float4")) for value in values)
+
+
+def _inline_math(call: Any) -> Any:
+    replacement = vector_math.REPLACEMENTS.get(op_name(call))
+    return replacement(call.args[0]) if replacement and str(call.ty.dtype) == "float32" else call
+
+
+def _divide_by_sigmoids_denominator(product: Any) -> Any:
+    gate = product.b
+    if op_name(gate) != "tirx.sigmoid" or str(gate.ty.dtype) != "float32":
+        return product
+    return vector_math.over_one_plus_exp(product.a, gate.args[0])
+
+
+def _on_stack(allocation: Any) -> Any:
+    buffer = allocation.buffer
+    if not all(isinstance(size, tirx.IntImm) for size in buffer.ty.shape):
+        return allocation
+    size = math.prod(map(int, buffer.ty.shape)) * tvm.DataType(buffer.ty.dtype.dtype).itemsize
+    return stack.declare(buffer, size) if stack.TVM_LIMIT <= size <= _STACK_LIMIT else allocation
+
+
+def _called_with(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]]) -> tirx.PrimFunc:
+    params, views = [], []
+    for inner, shape in zip(func.params, shapes, strict=True):
+        if tuple(map(int, inner.ty.shape)) == tuple(shape):
+            params.append(inner)
+        else:
+            outer = tirx.decl_buffer(shape, inner.ty.dtype, inner.name, layout=None)
+            params.append(outer)
+            views.append(tirx.DeclBuffer(inner, data=tirx.buffer_data(outer)))
+    if not views:
+        return func
+    return tirx.PrimFunc(params, tirx.SeqStmt([*views, func.body]), attrs=func.attrs)

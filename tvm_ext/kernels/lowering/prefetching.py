@@ -1,0 +1,73 @@
+"""Obeys `hints.prefetch` and `hints.look_ahead`."""
+
+import math
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm_ffi import structural_map
+
+from tvm_ext.kernels.lowering import hints
+from tvm_ext.kernels.lowering.tir import find, substitute, uses, with_body
+from tvm_ext.targets.cpus import FLOAT_BYTES
+
+#: Far enough ahead to cover the latency of memory, however small a piece is.
+_MIN_AHEAD_BYTES = 4096
+_FOR_READING, _INTO_L2, _AS_DATA = 0, 2, 1
+
+
+def rewrite(loop: Any) -> Any:
+    """`loop` with the prefetches that it asks for."""
+    if hints.LOOK_AHEAD in loop.annotations:
+        loop = _looking_ahead(loop)
+    return _streaming(loop) if hints.PREFETCH in loop.annotations else loop
+
+
+def _looking_ahead(loop: Any) -> Any:
+    argument, *offsets = str(loop.annotations[hints.LOOK_AHEAD]).split()
+    loads = [x for x in find(loop, tvm.ir.TensorLoad) if x.source.name == argument]
+    if not loads:
+        return with_body(loop, loop.body, hints.LOOK_AHEAD)
+    start = substitute(loads[0], {each.loop_var: each.min for each in find(loop.body, tirx.For)})
+    requests = [_prefetch(start, int(offset)) for offset in offsets]
+    return with_body(loop, tirx.SeqStmt([*requests, loop.body]), hints.LOOK_AHEAD)
+
+
+def _streaming(piece_loop: Any) -> Any:
+    nest = [each for each in find(piece_loop.body, tirx.For) if _leads_to_the_spot(each)]
+    nest.sort(key=lambda each: -len(find(each, tirx.For)))
+    argument = str(piece_loop.annotations[hints.PREFETCH])
+    load = next(x for x in find(nest[-1], tvm.ir.TensorLoad) if x.source.name == argument)
+    inside = [*nest, *find(nest[-1].body, tirx.For)]
+    moving = [each for each in inside if uses(load, each.loop_var)]
+    piece = FLOAT_BYTES * math.prod(int(each.extent) for each in moving)
+    start = substitute(load, {each.loop_var: each.min for each in inside})
+
+    iteration: Any = 0
+    for each in nest:
+        iteration = iteration * each.extent + each.loop_var
+    stride = math.ceil(piece / math.prod(int(each.extent) for each in nest))
+    # A prefetch never faults, so it may point past the end.
+    requests = [
+        _prefetch(start, iteration * stride + max(piece, _MIN_AHEAD_BYTES) + line)
+        for line in range(0, stride, hints.LINE_BYTES)
+    ]
+
+    def insert(loop: Any) -> Any:
+        if hints.PREFETCH_HERE not in loop.annotations:
+            return loop
+        return with_body(loop, tirx.SeqStmt([*requests, loop.body]), hints.PREFETCH_HERE)
+
+    return with_body(
+        piece_loop, structural_map(piece_loop.body, (tirx.For, insert)), hints.PREFETCH
+    )
+
+
+def _leads_to_the_spot(loop: Any) -> bool:
+    return any(hints.PREFETCH_HERE in each.annotations for each in find(loop, tirx.For))
+
+
+def _prefetch(element: Any, offset: Any) -> Any:
+    address = tirx.handle_add_byte_offset(tirx.address_of(element), offset)
+    call = tirx.call_intrin("void", "tirx.prefetch", address, _FOR_READING, _INTO_L2, _AS_DATA)
+    return tirx.Evaluate(call)

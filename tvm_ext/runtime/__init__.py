@@ -1,0 +1,1 @@
+"""A compiled model: running, saving, explaining and exporting it."""

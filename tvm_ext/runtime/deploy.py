@@ -1,0 +1,121 @@
+"""Exports a model as a folder that a C program can use without Python."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tvm_ext.native import opencl
+from tvm_ext.native.build import SOURCES, build
+from tvm_ext.native.runtime import LIBRARIES, LICENCES, runtime_folder
+from tvm_ext.runtime.saved import Manifest, read_manifest
+from tvm_ext.support.errors import Error
+from tvm_ext.support.files import PathLike
+from tvm_ext.support.versions import SUPPORTED
+
+if TYPE_CHECKING:
+    from tvm_ext.runtime.model import Model
+
+__all__ = ["export"]
+
+_MAKEFILE = """\
+# Builds the example. The program finds lib/ beside itself, wherever this folder is copied.
+ifeq ($(origin CC),default)
+ifneq ($(shell uname -m),{arch})
+CC = {arch}-linux-gnu-gcc
+endif
+endif
+CFLAGS ?= -O2 -Wall
+
+example: example.c include/tvm_ext.h
+\t$(CC) $(CFLAGS) -Iinclude $< -o $@ -Llib -ltvm_ext -Wl,-rpath,'$$ORIGIN/lib' -Wl,-rpath-link,lib
+"""
+
+_README = """\
+# A compiled model for Linux on {arch}
+
+    make                  # builds example.c
+    ./example model.so    # lists the inputs and outputs
+
+`include/tvm_ext.h` documents the interface. Ship `model.so` and `lib/` with your program.
+`libtvm_runtime.so` and `libtvm_ffi.so` are Apache TVM's; their licences are in `licenses/`.
+"""
+
+
+def export(model: "Model | PathLike", folder: PathLike) -> None:
+    """Write a compiled or saved model, the C interface, its libraries and an example to `folder`.
+
+    The folder must be new or empty. It appears whole or not at all.
+    """
+    with _new_folder(Path(folder)) as staged:
+        if hasattr(model, "save"):
+            model.save(staged / "model.so")
+            manifest = read_manifest(staged / "model.so")
+        else:
+            manifest = read_manifest(model)
+            shutil.copyfile(model, staged / "model.so")
+        for tensor in (*manifest.signature.inputs, *manifest.signature.outputs):
+            if tensor.shape is None or not all(isinstance(n, int) and n >= 0 for n in tensor.shape):
+                raise Error(
+                    f"The C interface plans memory ahead, but the shape of {tensor.name} can vary.",
+                    "Compile the model with fixed --input-shapes.",
+                )
+        for name, source in _support_files(manifest).items():
+            (staged / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, staged / name)
+        (staged / "Makefile").write_text(_MAKEFILE.format(arch=manifest.arch))
+        (staged / "README.md").write_text(_README.format(arch=manifest.arch))
+
+
+def check_destination(folder: PathLike) -> None:
+    """Fail now, before long work, if `export` could not write to `folder`."""
+    with _staging(Path(folder)):
+        pass
+
+
+def _support_files(manifest: Manifest) -> dict[str, Path]:
+    if manifest.kind not in ("llvm", "opencl"):
+        raise Error(
+            f"The C interface has no {manifest.kind} runtime.", "Compile for a CPU or for OpenCL."
+        )
+    arch, runtime = manifest.arch, runtime_folder(manifest.arch)
+    version = f'-DTVM_EXT_TVM_VERSION="{SUPPORTED["apache-tvm"]}"'
+    return {
+        "example.c": SOURCES / "example.c",
+        "include/tvm_ext.h": SOURCES / "tvm_ext.h",
+        "lib/libtvm_ext.so": build("libtvm_ext.so", [SOURCES / "model_api.cc"], arch, [version]),
+        **({f"lib/{opencl.LIBRARY}": opencl.library(arch)} if manifest.on_gpu else {}),
+        **{f"lib/{name}": runtime / name for name in LIBRARIES},
+        **{f"licenses/{name}": runtime / name for name in LICENCES},
+    }
+
+
+@contextlib.contextmanager
+def _new_folder(folder: Path) -> Iterator[Path]:
+    with _staging(folder) as staging:
+        staged = staging / "new"
+        staged.mkdir()
+        yield staged
+        staged.rename(folder.resolve())
+
+
+@contextlib.contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    try:
+        # An earlier export may hold the user's own program by now, so nothing is replaced.
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise Error(
+                f"{folder} already exists and is not an empty folder.",
+                "Name a new folder. To update an export, replace its model.so.",
+            )
+        if folder.resolve() == Path.cwd():
+            raise Error("Cannot export over the current folder.", "Name a new folder inside it.")
+        with tempfile.TemporaryDirectory(prefix=".tvm_ext-", dir=folder.resolve().parent) as name:
+            yield Path(name)
+    except OSError as error:
+        raise Error(
+            f"Cannot write {folder}: {error.strerror or error}.",
+            "Name a new folder in one that exists and that you may write to.",
+        ) from error

@@ -1,0 +1,118 @@
+"""A model's inputs and outputs, and the checking of the arrays that a user passes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support.relax_utils import tensor_types
+
+INPUT_NAMES = "tvm_ext.input_names"
+OUTPUT_NAMES = "tvm_ext.output_names"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. A size that is only known at run time is given by its name."""
+
+    name: str
+    shape: tuple[int | str, ...] | None
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype} {_text(self.shape)}"
+
+    def accept(self, given: Any) -> np.ndarray:
+        """`given` as a contiguous array of this port's dtype, if no meaning is lost."""
+        try:
+            array = np.asarray(given.numpy() if hasattr(given, "numpy") else given)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise Error(f"The input {self.name!r} is not an array: {error}") from None
+        self._check_shape(array.shape)
+        wanted = np.dtype(self.dtype)
+        if array.dtype != wanted:
+            integers = array.dtype.kind in "iu" and wanted.kind in "iu"
+            fits = integers and np.array_equal(array.astype(wanted), array)
+            if not fits and not array.dtype.kind == wanted.kind == "f":
+                raise Error(
+                    f"The input {self.name!r} is {array.dtype}, but the model takes {self.dtype}.",
+                    f"Scale it as the model expects, and convert it with .astype('{self.dtype}').",
+                )
+        return np.asarray(array, wanted, order="C")
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape is None or shape == self.shape:
+            return
+        pairs = zip(self.shape, shape, strict=False)
+        if len(shape) == len(self.shape) and all(isinstance(a, str) or a == b for a, b in pairs):
+            return
+        remedy = "Reshape it, or compile the model for this shape (shapes= or --input-shapes)."
+        if (1, *shape) == self.shape:
+            remedy = "Add the batch axis: x[None]."
+        elif sorted(map(str, shape)) == sorted(map(str, self.shape)):
+            remedy = "Transpose it: its axes are in another order."
+        raise Error(
+            f"The input {self.name!r} has the shape {_text(shape)}, "
+            f"but the model takes {_text(self.shape)}.",
+            remedy,
+        )
+
+
+def _text(shape: Sequence[int | str] | None) -> str:
+    return "of any shape" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The inputs and outputs of a model, in order."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @classmethod
+    def of(cls, main: relax.Function) -> "Signature":
+        """The signature of a Relax function, under the names that its importer recorded."""
+        if not all(isinstance(param.ty, relax.TensorType) for param in main.params):
+            raise Error("Every parameter of main must be a tensor.", "Use tvm.compile for others.")
+        results = tensor_types(main.ret_ty)
+        inputs = _names(main, INPUT_NAMES, [param.name for param in main.params])
+        outputs = _names(main, OUTPUT_NAMES, [f"output_{index}" for index in range(len(results))])
+        return cls(
+            tuple(_port(name, param.ty) for name, param in zip(inputs, main.params, strict=True)),
+            tuple(map(_port, outputs, results)),
+        )
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndarray]:
+        """The inputs in order, given by position, by name, or as one mapping of names."""
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            return self.bind((), {**args[0], **kwargs})
+        names = [port.name for port in self.inputs]
+        if len(args) > len(names):
+            raise Error(f"{len(args)} inputs were given.", f"The model takes {self._listed()}.")
+        given = dict(zip(names, args, strict=False))
+        for name, value in kwargs.items():
+            if name not in names:
+                raise Error(f"The model has no input {name!r}.", suggest(str(name), names))
+            if name in given:
+                raise Error(f"The input {name!r} was given both by position and by name.")
+            given[name] = value
+        if missing := [repr(name) for name in names if name not in given]:
+            raise Error(f"No value for {', '.join(missing)}.", f"The model takes {self._listed()}.")
+        return [port.accept(given[port.name]) for port in self.inputs]
+
+    def _listed(self) -> str:
+        return "; ".join(map(str, self.inputs)) or "no input"
+
+
+def _names(main: relax.Function, attr: str, defaults: list[str]) -> list[str]:
+    recorded = [str(name) for name in main.attrs.get(attr, [])]
+    return recorded if len(recorded) == len(defaults) else defaults
+
+
+def _port(name: str, ty: Any) -> Port:
+    sizes = getattr(getattr(ty, "shape", None), "values", None)
+    shape = None if sizes is None else tuple(getattr(size, "value", str(size)) for size in sizes)
+    return Port(name, shape, str(getattr(ty, "dtype", "")))

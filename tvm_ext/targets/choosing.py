@@ -1,0 +1,205 @@
+"""Makes the `Target` that a name, a file or a description stands for."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tvm.target import Target, codegen, list_tags
+
+from tvm_ext.support.errors import Error, gist, suggest
+from tvm_ext.targets import cpu_file, gpu_targets, gpus, libraries, probe
+from tvm_ext.targets.cpus import ARCHITECTURES, PRESETS, Cpu, vector_unit
+from tvm_ext.targets.facts import (
+    CPUINFO_NAMES,
+    GPU_KINDS,
+    MODEL_PREFIX,
+    TF32,
+    allows_winograd,
+    carried,
+    carrying,
+    hardware,
+    host_arch,
+    is_gpu,
+    libs,
+    placement,
+    required_features,
+)
+from tvm_ext.targets.gpu_targets import Placement
+from tvm_ext.targets.gpus import Gpu
+
+TargetSpec: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Target | Cpu | Gpu
+
+
+def target(
+    spec: TargetSpec = "host",
+    *,
+    libs: str | Iterable[str] | None = None,
+    tf32: bool | None = None,
+    threads: int | None = None,
+    winograd: bool | None = None,
+    device: int | str | None = None,
+    host: TargetSpec | None = None,
+    on_host: str | Iterable[Any] | None = None,
+    strict: bool | None = None,
+) -> Target:
+    """A TVM `Target` that carries its hardware description.
+
+    `spec` is "host", a preset such as "raspberry-pi-4", the path of a CPU's TOML file, or
+    anything that `Target` takes. `threads` is the number to plan for. `winograd=False` keeps to
+    algorithms that never spread a NaN or an infinity beyond the outputs that depend on it.
+    `libs` names the vendor libraries to use, and `tf32=True` lets cuDNN compute in TF32.
+
+    For a GPU: `device` is a device's number or a part of its name, `host` is
+    the CPU beside it, and `on_host` lists the ops and layers to run there. `strict` refuses any
+    other that the device cannot run.
+    """
+    base = _resolve(spec, device)
+    if libs is not None or tf32 is not None:
+        base = _with_libraries(base, libs, tf32)
+    if is_gpu(base):
+        wishes = placement(base).updated(device, on_host, strict)
+        described = isinstance(spec, Gpu) or _is_preset(base)
+        asks_driver = names_any_gpu(spec) or (device is not None and not described)
+        gpu = gpu_targets.local(base.kind.name, device) if asks_driver else hardware(base)
+        exact = allows_winograd(base) if winograd is None else winograd
+        beside = target(host or base.host or "host", threads=threads, winograd=exact)
+        return with_checked_libs(_for_gpu(gpu, wishes, beside, base.export()))
+    if any(option is not None for option in (device, host, on_host, strict)):
+        raise Error("device, host, on_host and strict apply to GPUs.", 'Use "opencl" or "cuda".')
+    if base.kind.name != "llvm":
+        return base
+    cpu = hardware(base)
+    if threads is not None:
+        if not isinstance(threads, int) or threads < 1:
+            raise Error(f"threads is {threads!r}.", "Give a whole number of 1 or more.")
+        cpu = replace(cpu, cores=threads)
+    exact = allows_winograd(base) if winograd is None else winograd
+    return with_checked_libs(carrying(base.export(), cpu, exact))
+
+
+def _with_libraries(base: Target, names: str | Iterable[str] | None, tf32: bool | None) -> Target:
+    config = base.export()
+    if names is not None:
+        config = {key: value for key, value in config.items() if key != "libs"}
+        config |= {"libs": names} if (names := libraries.checked_names(names)) else {}
+    if tf32 and "cudnn" not in config.get("libs", ()):
+        raise Error("tf32 applies only to cuDNN.", 'Use the target "cuda" with libs=["cudnn"].')
+    if tf32 is not None:
+        others = [str(key) for key in config["keys"] if key != TF32]
+        config = {**config, "keys": others + [TF32] * tf32}
+    return Target({**config, "tag": ""})
+
+
+def with_checked_libs(target: Target) -> Target:
+    """`target`, once its libraries suit it and, if it is this machine, are loaded."""
+    for name in (names := libs(target)):
+        libraries.check_suits(name, target.kind.name)
+    if not names or not _is_this_machine(target):
+        return target
+    found = list(dict.fromkeys(map(libraries.require, names)))
+    return target if found == names else Target({**target.export(), "libs": found})
+
+
+def _is_this_machine(target: Target) -> bool:
+    if host_arch(target) != probe.host_arch():
+        return False
+    return target.kind.name not in gpu_targets.NATIVE_KINDS or gpu_targets.has(target.kind.name)
+
+
+def names_any_gpu(spec: TargetSpec | None) -> bool:
+    """Whether `spec` leaves it to the driver to describe the device."""
+    return isinstance(spec, str) and spec.strip() in GPU_KINDS
+
+
+def _resolve(spec: TargetSpec, device: int | str | None) -> Target:
+    if isinstance(spec, Target):
+        return spec
+    if isinstance(spec, Cpu):
+        return _for_cpu(spec)
+    if isinstance(spec, Gpu):
+        return _for_gpu(spec, Placement())
+    if isinstance(spec, Mapping):
+        return _from_config(dict(spec))
+    if not isinstance(spec, str | os.PathLike):
+        raise Error(f"A target cannot be {type(spec).__name__}.", 'Give a name such as "host".')
+    name = os.fspath(spec).strip()
+    if name.lower() == "host":
+        return _host()
+    if name.lower() in PRESETS:
+        return _for_cpu(PRESETS[name.lower()])
+    if name.lower() in gpus.PRESETS:
+        return _for_gpu(gpus.PRESETS[name.lower()], Placement())
+    if name.lower().endswith(".toml"):
+        return _for_cpu(cpu_file.read(Path(name)))
+    if name.startswith("{"):
+        try:
+            return _from_config(json.loads(name))
+        except json.JSONDecodeError as error:
+            raise Error(f"The target is not valid JSON: {error}.") from None
+    if name in gpu_targets.NATIVE_KINDS:
+        return Target(gpu_targets.settings(name, device))
+    if name in Target.list_kinds() or name in list_tags():
+        return Target(name)
+    if name.startswith("llvm "):
+        remedy = 'TVM no longer parses flags. Write JSON: {"kind": "llvm", "mcpu": "haswell"}'
+    else:
+        remedy = suggest(name, ["host", "llvm", "opencl", "cuda", *PRESETS, *gpus.PRESETS])
+        remedy += " Or give a TVM tag or a .toml file."
+    raise Error(f"Unknown target {name!r}.", remedy)
+
+
+def _from_config(config: dict[str, Any]) -> Target:
+    if config.get("kind") == "llvm" and "mcpu" in config:
+        # LLVM would only log an unknown CPU, and then build for a generic one.
+        triple = str(config.get("mtriple", codegen.llvm_get_system_triple()))
+        if not codegen.llvm_is_valid_cpu(str(config["mcpu"]), triple):
+            known = codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": triple}))
+            remedy = suggest(str(config["mcpu"]), map(str, known))
+            raise Error(f"LLVM knows no CPU {config['mcpu']!r} for {triple}.", remedy)
+    try:
+        return Target(config)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Error(f"TVM refuses the target: {gist(error)}") from None
+
+
+def _for_cpu(cpu: Cpu) -> Target:
+    if cpu.arch not in ARCHITECTURES:
+        raise Error(f"Unknown architecture {cpu.arch!r}.", suggest(cpu.arch, ARCHITECTURES))
+    config: dict[str, Any] = {"kind": "llvm", "mcpu": cpu.mcpu}
+    config["mtriple"] = ARCHITECTURES[cpu.arch][0]
+    if cpu.is_arm:
+        config["mattr"] = ["+neon"]
+    if cpu.arch == "armv7":
+        config["mfloat-abi"] = "hard"
+    return carrying(_from_config(config).export(), cpu)
+
+
+def _is_preset(target: Target) -> bool:
+    return "gpu" in carried(target) and hardware(target).name in gpus.PRESETS
+
+
+def _for_gpu(gpu: Gpu, wishes: Placement, host: Target | None = None, config: Any = None) -> Target:
+    if host is not None and host.kind.name != "llvm":
+        raise Error("The host must be a CPU.", 'Give a name such as "host" or "rk3399".')
+    facts = gpu_targets.facts(gpu, wishes) | {"winograd": host is None or allows_winograd(host)}
+    settings = {"kind": "opencl", **(config or {}), "tag": ""}
+    settings |= {"max_num_threads": gpu.max_threads, "max_threads_per_block": gpu.max_threads}
+    settings["model"] = MODEL_PREFIX + json.dumps(facts, separators=(",", ":"))
+    return Target(settings if host is None else settings | {"host": host})
+
+
+def _host() -> Target:
+    config: dict[str, Any] = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+    cpu = probe.host_cpu()
+    # A hypervisor may hide extensions that the CPU's model name promises.
+    promised = required_features(Target(config))
+    hidden = probe.missing_features(promised, cpu.arch, probe.host_cpuinfo())
+    if hidden:
+        names = CPUINFO_NAMES[cpu.arch]
+        config["mattr"] = [f"-{name}" for name, flag in names.items() if flag in hidden]
+    lanes, registers = vector_unit(cpu.arch, set(promised) - set(hidden))
+    mcpu = config["mcpu"]
+    return carrying(config, replace(cpu, name=mcpu, mcpu=mcpu, lanes=lanes, registers=registers))
