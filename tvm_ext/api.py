@@ -2,9 +2,8 @@
 
 import contextlib
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -12,17 +11,17 @@ from tvm import relax
 from tvm.target import Target
 
 from tvm_ext import passes, targets
-from tvm_ext._tvm import linking, patching
+from tvm_ext._tvm import patching
 from tvm_ext.hooks import pipelines
 from tvm_ext.kernels import layer
 from tvm_ext.passes import zero_copy
 from tvm_ext.passes.copies import HOST_INPUTS
 from tvm_ext.records import store
-from tvm_ext.runtime import saved, shared_library
-from tvm_ext.runtime.model import Model
+from tvm_ext.runtime import building, saved
+from tvm_ext.runtime.model import Loaded, Model
 from tvm_ext.runtime.signature import INPUT_NAMES, Signature
 from tvm_ext.support import files, progress
-from tvm_ext.support.errors import Error, gist, suggest
+from tvm_ext.support.errors import Error, suggest
 from tvm_ext.targets import gpu_targets, probe
 
 Shapes = Mapping[str, Sequence[int]]
@@ -58,11 +57,8 @@ def compile(
     chosen = supported_target(target)
     with applying(records):
         planned = plan(prepare(model, shapes, params, example_inputs), chosen)
-    executable = planned.executable()
-    twin = linking.twin(executable, planned.lowered, chosen)
-    return Model(
-        executable, planned.manifest, planned.layers, twin, targets.placement(chosen).device
-    )
+    code = building.build(planned.lowered, chosen)
+    return Model(code, planned.manifest, planned.layers, targets.placement(chosen).device)
 
 
 def applying(records: Any) -> contextlib.AbstractContextManager[Any]:
@@ -80,7 +76,7 @@ def load(path: files.PathLike, *, device: int | str | None = None) -> Model:
     manifest.check_runs_on(platform.machine(), probe.host_cpuinfo())
     if manifest.kind in gpu_targets.NATIVE_KINDS:
         gpu_targets.handle(manifest.kind, device)  # Without a runtime, the file would not load.
-    return Model(shared_library.load_module(path), manifest, (), Path(path).resolve(), device)
+    return Model(Loaded(path, manifest), manifest, None, device)
 
 
 def supported_target(spec: targets.TargetSpec) -> Target:
@@ -117,16 +113,14 @@ class Plan:
     layers: list[layer.Layer]
 
     def executable(self) -> Any:
-        """Generate the code."""
-        progress.report("Generating code")
-        with _blaming_tvm(), self.target:
-            return relax.build(self.lowered, self.target, relax_pipeline=None)
+        """TVM's own build of it, in which each kernel has its name and its source."""
+        return building.Whole(self.lowered, self.target).runnable()
 
 
 def plan(mod: tvm.IRModule, target: Target) -> Plan:
     """Select, schedule and lower."""
     signature, shared = Signature.of(mod["main"]), {}
-    with _blaming_tvm(), target:
+    with building.blaming_tvm(), target:
         if patching.enabled():
             pipelines.hint_if_portable(target)
             mod, layers = passes.optimize(mod, target, open_ends=True)
@@ -149,14 +143,6 @@ def plan(mod: tvm.IRModule, target: Target) -> Plan:
         cpu.arch, features, described, signature, list(map(layer.row, layers))
     )
     return Plan(saved.with_manifest(mod, manifest), target, manifest, layers)
-
-
-@contextlib.contextmanager
-def _blaming_tvm() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise Error(f"TVM could not compile the model: {gist(error)}") from error
 
 
 def _bind(mod: tvm.IRModule, params: Mapping[str, Any]) -> tvm.IRModule:

@@ -139,6 +139,12 @@ def test_pad_with_a_value_that_arrives_at_run_time():
     check("Pad", X, ints(1, 0, -1, 0, 2, 1), Given(np.float32(2.5)))
 
 
+@pytest.mark.parametrize("target", ["host", "opencl"])
+def test_empty_results(target):
+    proto = single("Split", X, ints(0, 3), outputs=["y", "z"], axis=1)
+    assert_match(tvm_ext.compile(proto, target).run(X), [X[:, :0], X])
+
+
 def test_top_k_unsorted():
     check("TopK", X, ints(1), outputs=["y", "i"], sorted=0)
 

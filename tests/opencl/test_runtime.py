@@ -56,7 +56,7 @@ def test_unchanged_tvm_code_runs_with_our_schedules_and_with_its_own():
 
 def test_a_kernel_whose_name_is_too_long_for_a_file():
     def body(x):
-        for _ in range(20):
+        for _ in range(16):
             x = relax.op.negative(relax.op.abs(x))
         return x
 

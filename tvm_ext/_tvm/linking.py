@@ -1,11 +1,13 @@
-"""Calls of functions that are linked in, and a second executable around code already built."""
+"""Calls of functions that are linked in, and executables around code already built."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 from tvm.relax import _ffi_api
 from tvm.target import Target
+from tvm_ffi import Module
 
 
 def direct_call(name: str, *arguments: Any) -> Any:
@@ -20,15 +22,22 @@ def direct_call(name: str, *arguments: Any) -> Any:
     return tirx.SeqStmt(list(map(tirx.Evaluate, calls)))
 
 
-def twin(executable: Any, lowered: tvm.IRModule, target: Target) -> Any:
+def executable(
+    lowered: tvm.IRModule, target: Target, kernels: Module, others: Sequence[Module] = ()
+) -> relax.VMExecutable:
+    """The virtual machine's code and constants for `lowered`, whose kernels are already built."""
+    builder = relax.ExecBuilder()
+    _ffi_api.VMCodeGen(builder, lowered)
+    return relax.VMExecutable(_ffi_api.VMLink(builder, target, kernels, list(others), {}))
+
+
+def twin(built: relax.VMExecutable, lowered: tvm.IRModule, target: Target) -> relax.VMExecutable:
     """An executable that shares the kernels and the weights of one built from `lowered`.
 
     Running an executable adds an empty memory scope for each constant, and TVM then logs a
     warning for every one of them whenever it is saved or loaded. So a twin is kept for saving.
     """
-    builder = relax.ExecBuilder()
-    _ffi_api.VMCodeGen(builder, lowered)
-    imports = list(executable.mod.imports)
+    imports = list(built.mod.imports)
     if len(imports) != 1:
-        return executable  # One with a library's route is linked to run, and so stays as it is.
-    return relax.VMExecutable(_ffi_api.VMLink(builder, target, imports[0], [], {}))
+        return built  # One with a library's route is linked to run, and so stays as it is.
+    return executable(lowered, target, imports[0])

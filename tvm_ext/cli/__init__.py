@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tvm_ext.cli import bench, board, check, doctor, export, models, tune
+from tvm_ext.cli import bench, board, cache, check, doctor, export, models, tune
 from tvm_ext.support.errors import Error, Notice
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command("tune")(tune.tune)
 app.command("records")(tune.records)
 app.command("bench")(bench.bench)
 app.command("export")(export.export)
+app.command("cache")(cache.cache)
 app.command("doctor")(doctor.doctor)
 app.add_typer(board.app, name="board")
 

@@ -9,7 +9,7 @@ import typer
 
 from tvm_ext import api, targets
 from tvm_ext.cli import options
-from tvm_ext.runtime import arrays, saved, shared_library
+from tvm_ext.runtime import arrays, building, saved
 from tvm_ext.runtime import explain as explaining
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import files, progress
@@ -80,15 +80,16 @@ def compile_command(
         raise Error("A model for a CPU has no OpenCL code to dump.", "Add --target opencl.")
     with options.applying(tuning_records), options.showing_progress():
         plan = _plan(source, chosen, input_shapes)
-        executable = plan.executable()
+        # Only TVM's own build keeps the kernels' source.
+        code = (building.Whole if set(forms) - {"tir"} else building.build)(plan.lowered, chosen)
         progress.report("Linking")
-        shared_library.save(executable, plan.manifest.arch, output)
+        code.save(output)
     print(f"Wrote {output}")
     for form in forms:
         path = output.with_name(f"{output.name}.{_CODE_FORMS[form]}")
         with files.atomic_path(path) as staged:
             staged.write_text(
-                plan.lowered.script() if form == "tir" else _code(executable.mod, form)
+                plan.lowered.script() if form == "tir" else _code(code.runnable().mod, form)
             )
         print(f"Wrote {path}")
 

@@ -14,10 +14,10 @@ from tvm_ext import targets
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layer import Layer
-from tvm_ext.passes.kernels import OWN_KERNEL, finished
+from tvm_ext.passes.kernels import OWN_KERNEL, finished, sealed
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, gist
-from tvm_ext.support.relax_utils import bindings, is_static, op_name, static_shape
+from tvm_ext.support.relax_utils import bindings, is_static, op_name, static_shape, tensor_types
 
 #: Scheduling a kernel takes time quadratic in the number of its operators.
 _MAX_FUSED = 32
@@ -134,7 +134,10 @@ def _generic(binding: relax.Binding, func: tirx.PrimFunc, target: Target) -> tup
     static = is_static(binding.var.ty) and all(is_static(each.ty) for each in inputs)
     func = func.with_body(structural_map(func.body, (tirx.AttrStmt, _without_scope_mark)))
     result, implementation = func, "tvm"
-    if OWN_KERNEL in func.attrs:
+    if all(0 in (static_shape(ty) or ()) for ty in tensor_types(binding.var.ty)):
+        # A GPU would launch one work-item all the same.
+        result, reason = sealed(func.with_body(tirx.Evaluate(0))), "its result is empty"
+    elif OWN_KERNEL in func.attrs:
         implementation, reason = str(func.attrs[OWN_KERNEL]), "the only one"
     elif replaced or ((static or targets.is_gpu(target)) and fallback.applies(func)):
         sch = s_tir.Schedule(func)

@@ -15,6 +15,7 @@ from tvm import relax
 from tvm_ext.kernels.layer import Layer
 from tvm_ext.native import opencl
 from tvm_ext.runtime import explain, saved, shared_library, threads
+from tvm_ext.runtime.building import Code
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import files
 from tvm_ext.support.errors import Error, gist
@@ -28,17 +29,15 @@ class Model:
 
     def __init__(
         self,
-        executable: Any,
+        code: Code,
         manifest: saved.Manifest,
-        layers: Sequence[Layer],
-        source: Any,
+        layers: Sequence[Layer] | None,
         device: int | str | None = None,
     ) -> None:
-        """`source` is what `save` writes: an executable that has not run, or the loaded file."""
-        self._executable = executable
+        """A loaded model has no `layers`."""
+        self._code = code
         self._manifest = manifest
-        self._layers = list(layers)
-        self._source = source
+        self._layers = layers
         self._wish = device
         self._main: Any = None
         self._inputs: dict[int, Any] = {}
@@ -52,7 +51,7 @@ class Model:
     @property
     def layers(self) -> list[Layer]:
         """Every kernel call, in the order of execution."""
-        if isinstance(self._source, Path):
+        if self._layers is None:
             raise Error(
                 "A saved model does not keep its layers' TE tensors and PrimFuncs.",
                 "explain() lists the layers; compile the original model to work on them.",
@@ -91,7 +90,7 @@ class Model:
             libraries.require(name)
         if manifest.on_gpu and any(each["device"] == "host" for each in manifest.layers):
             opencl.load()  # It also has the copies to and from the host.
-        return relax.VirtualMachine(self._executable, device)["main"]
+        return relax.VirtualMachine(self._code.runnable(), device)["main"]
 
     def _staged(self, position: int, array: np.ndarray) -> Any:
         """`array` itself if the kernels can read it, or else a copy in memory that is kept."""
@@ -113,13 +112,24 @@ class Model:
 
     def save(self, path: files.PathLike) -> None:
         """Write one shared library, weights included. An existing file stays whole on failure."""
-        if not isinstance(self._source, Path):
-            shared_library.save(self._source, self._manifest.arch, path)
-            return
-        if saved.read_manifest(self._source) != self._manifest:
-            raise Error(f"{self._source} has changed since this model was loaded from it.")
+        self._code.save(path)
+
+
+class Loaded:
+    """The code in a saved model's file."""
+
+    def __init__(self, path: files.PathLike, manifest: saved.Manifest) -> None:
+        self._path, self._manifest = Path(path).resolve(), manifest
+        self._module = shared_library.load_module(path)
+
+    def runnable(self) -> tvm_ffi.Module:
+        return self._module
+
+    def save(self, path: files.PathLike) -> None:
+        if saved.read_manifest(self._path) != self._manifest:
+            raise Error(f"{self._path} has changed since this model was loaded from it.")
         with files.atomic_path(path) as staged:
-            shutil.copy(self._source, staged)
+            shutil.copy(self._path, staged)
 
 
 def _view(tensor: Any) -> np.ndarray | None:

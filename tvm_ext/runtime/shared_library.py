@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +21,56 @@ _CROSS_PREFIXES = {
 }
 
 
-def save(executable: Any, arch: str, path: files.PathLike) -> None:
-    """Link `executable` into one shared library at `path`."""
+def save(executable: Any, arch: str, path: files.PathLike, objects: Sequence[bytes] = ()) -> None:
+    """Link `executable`, and the code of further object files, into one shared library."""
     command = _linker(arch)
     module = executable if isinstance(executable, tvm_ffi.Module) else executable.mod
-    # A library's route is C++.
-    extra = ["-lstdc++", "-ldl"] if _has_objects(module) else []
 
-    def link(output: str, objects: list[str]) -> None:
-        words = [*command, "-o", output, *objects, *extra]
-        result = subprocess.run(words, capture_output=True, text=True)
-        if result.returncode:
-            reason = (result.stderr.strip().splitlines() or ["no message"])[0]
-            raise Error(f"Linking {path} failed: {reason}")
+    def link(output: str, own: list[str]) -> None:
+        _link(command, Path(output), own, objects, _has_objects(module), str(path))
 
     with files.atomic_path(path) as staged:
         executable.export_library(str(staged), fcompile=link)
+
+
+def load_objects(objects: Sequence[bytes], routes: Sequence[Any], arch: str) -> Any:
+    """A runtime module of the functions in these object files, which may call `routes`."""
+    if not objects:
+        return None
+    with tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
+        library, own = Path(folder, "kernels.so"), [f"{folder}/{n}.o" for n in range(len(routes))]
+        for route, path in zip(routes, own, strict=True):
+            route.write_to_file(path)
+        _link(_linker(arch), library, own, objects, bool(routes), "the kernels")
+        return load_module(library)
+
+
+def can_link(arch: str) -> bool:
+    try:
+        _linker(arch)
+    except Error:
+        return False
+    return True
+
+
+def _link(
+    command: list[str],
+    output: Path,
+    paths: list[str],
+    objects: Sequence[bytes],
+    has_routes: bool,
+    what: str,
+) -> None:
+    with tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
+        for number, code in enumerate(objects):
+            Path(folder, f"{number}.o").write_bytes(code)
+        more = [f"{folder}/{number}.o" for number in range(len(objects))]
+        extra = ["-lstdc++", "-ldl"] if has_routes else []  # A library's route is C++.
+        words = [*command, "-o", str(output), *paths, *more, *extra]
+        result = subprocess.run(words, capture_output=True, text=True)
+    if result.returncode:
+        reason = (result.stderr.strip().splitlines() or ["no message"])[0]
+        raise Error(f"Linking {what} failed: {reason}")
 
 
 def _has_objects(module: Any) -> bool:
