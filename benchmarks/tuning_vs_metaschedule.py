@@ -23,9 +23,10 @@ from tvm_ext import targets
 from tvm_ext.autotvm import isolation
 from tvm_ext.bench import ratios
 from tvm_ext.bench.contest import TOLERANCE
-from tvm_ext.runtime import arrays, shared_library
+from tvm_ext.codegen import shared_library
+from tvm_ext.hardware import probe
+from tvm_ext.runtime import arrays
 from tvm_ext.support.tables import aligned
-from tvm_ext.targets import probe
 
 
 def build_candidate(candidate: Any, folder: Path) -> str:

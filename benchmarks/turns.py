@@ -14,7 +14,7 @@ from tvm import relax
 
 from tvm_ext import zoo
 from tvm_ext.bench.contest import relative_error
-from tvm_ext.targets import probe
+from tvm_ext.hardware import probe
 
 TURN_SECONDS = 0.1
 

@@ -6,6 +6,7 @@ from typing import Any
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
 from tvm_ext.kernels.registry import OpStrategy, register_strategy
 from tvm_ext.schedules.cpu import conv2d_chain as fused
@@ -16,7 +17,6 @@ from tvm_ext.schedules.cpu import conv2d_transposed as transposed
 from tvm_ext.schedules.cpu import direct_plan
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
-from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Chain, Conv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 

@@ -3,6 +3,7 @@
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.layouts import ANY, BLOCKED, PLAIN
 from tvm_ext.kernels.registry import Fallback, OpStrategy, register_fallback, register_strategy
 from tvm_ext.schedules.gpu import (
@@ -16,7 +17,6 @@ from tvm_ext.schedules.gpu import (
     softmax_passes,
     unpool,
 )
-from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Dense, Pool2D, Relu, Resize, Softmax
 from tvm_ext.workloads.epilogue import ALL_STEPS
 

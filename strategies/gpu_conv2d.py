@@ -5,6 +5,7 @@ import functools
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
 from tvm_ext.kernels.registry import OpStrategy, register_strategy
 from tvm_ext.schedules.gpu import conv2d_depthwise as depthwise
@@ -13,7 +14,6 @@ from tvm_ext.schedules.gpu import conv2d_transposed as transposed
 from tvm_ext.schedules.gpu import gemm_plan
 from tvm_ext.schedules.gpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
-from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 

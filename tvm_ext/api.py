@@ -12,17 +12,19 @@ from tvm.target import Target
 
 from tvm_ext import passes, targets
 from tvm_ext._tvm import patching
+from tvm_ext.codegen import building
+from tvm_ext.hardware import probe
 from tvm_ext.hooks import pipelines
 from tvm_ext.kernels import layer
-from tvm_ext.passes import zero_copy
+from tvm_ext.passes import vm, zero_copy
 from tvm_ext.passes.copies import HOST_INPUTS
 from tvm_ext.records import store
-from tvm_ext.runtime import building, saved
+from tvm_ext.runtime import saved
 from tvm_ext.runtime.model import Loaded, Model
 from tvm_ext.runtime.signature import INPUT_NAMES, Signature
 from tvm_ext.support import files, progress
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.targets import gpu_targets, probe
+from tvm_ext.targets import gpu_targets
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -127,7 +129,7 @@ def plan(mod: tvm.IRModule, target: Target) -> Plan:
             if not targets.is_gpu(target):
                 mod, shared["shared_inputs"] = zero_copy.accept_unaligned_inputs(mod)
                 shared["shared_outputs"] = zero_copy.fresh_outputs(mod)
-            mod = passes.finish(mod, target)
+            mod = vm.finish(mod, target)
         elif targets.is_gpu(target):
             mod, layers = relax.get_default_pipeline(target)(mod), []
         else:

@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import s_tir
 
-from tvm_ext.targets.cpus import Cpu
+from tvm_ext.hardware.cpus import Cpu
 
 #: Whether to prefetch inputs. On an in-order core each request would take an `fmla`'s slot.
 LOOKS_AHEAD = False

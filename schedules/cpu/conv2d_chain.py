@@ -13,6 +13,7 @@ from typing import Any
 
 from tvm import s_tir, te
 
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
@@ -20,7 +21,6 @@ from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
 from tvm_ext.schedules.cpu import direct_plan, loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
-from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Chain, Conv2D
 
 VERSION = 1

@@ -11,13 +11,13 @@ from typing import Any
 
 from tvm import s_tir, te
 
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
-from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1

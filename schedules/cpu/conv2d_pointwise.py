@@ -10,12 +10,12 @@ from typing import Any
 
 from tvm import s_tir, te
 
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import direct_plan, tiles
 from tvm_ext.schedules.cpu.tiles import Tile
-from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1

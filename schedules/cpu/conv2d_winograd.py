@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, te
 
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import BLOCKED, physical_shape
@@ -19,7 +20,6 @@ from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import direct_plan, loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
 from tvm_ext.schedules.winograd import Transform, pick
-from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
-from tvm_ext.targets.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.workloads import Conv2D
 
 #: Starting a task or a panel: its address arithmetic and its first cache misses.

@@ -8,12 +8,12 @@ import tvm
 from tvm import s_tir, tirx
 from tvm_ffi import structural_walk
 
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering.tir import find, uses
 from tvm_ext.schedules import inlining
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.support.relax_utils import op_name
-from tvm_ext.targets.cpus import Cpu
 
 _MAX_UNROLL = 96
 _VECTOR_DTYPES = {"float32", "float64", "int8", "uint8", "int16", "int32", "int64"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import s_tir
 
-from tvm_ext.targets.cpus import Cpu
+from tvm_ext.hardware.cpus import Cpu
 
 #: Below this many vector operations, waking the other cores takes longer than the work.
 MIN_PARALLEL_WORK = 4000

@@ -5,12 +5,12 @@ from typing import Any
 
 from tvm import s_tir, te
 
+from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering.vector_math import exp_up_to_one
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.cpu.softmax_rows import EXP_COST
-from tvm_ext.targets.cpus import FLOAT_BYTES
 from tvm_ext.workloads import Softmax
 
 VERSION = 1

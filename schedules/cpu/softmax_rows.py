@@ -5,13 +5,13 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
+from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.vector_math import exp_up_to_one
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.cpu.tiles import ceil_div
-from tvm_ext.targets.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.workloads import Softmax
 
 VERSION = 1

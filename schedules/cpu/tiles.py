@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from tvm import s_tir, te
 
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.schedules.arm import microkernel as neon
 from tvm_ext.schedules.x86 import microkernel as x86
-from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads.epilogue import Epilogue
 
 #: Wider tiles gain nothing: they only lengthen the code and the tails.

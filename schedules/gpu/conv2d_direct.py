@@ -6,12 +6,12 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import gemm, work_items
 from tvm_ext.schedules.gpu.gemm_plan import Product
 from tvm_ext.schedules.gpu.work_items import ceil_div
-from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 

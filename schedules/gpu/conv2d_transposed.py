@@ -10,13 +10,13 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import conv2d_direct as direct
 from tvm_ext.schedules.gpu import gemm, work_items
 from tvm_ext.schedules.gpu.gemm_plan import Product
 from tvm_ext.schedules.gpu.work_items import ceil_div
-from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1

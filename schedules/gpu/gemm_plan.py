@@ -5,11 +5,11 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from tvm_ext.hardware.cpus import FLOAT_BYTES
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.work_items import ceil_div, covering, powers_of_two
-from tvm_ext.targets.cpus import FLOAT_BYTES
-from tvm_ext.targets.gpus import Gpu
 
 _MAX_SLICES = 32
 _MAX_STAGED = 4

@@ -7,10 +7,10 @@ import tvm
 from tvm import s_tir, tirx
 from tvm_ffi import structural_walk
 
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import inlining
 from tvm_ext.schedules.gpu import work_items
-from tvm_ext.targets.gpus import Gpu
 
 #: What a size that is only known at run time counts as.
 _UNKNOWN_SIZE = 256

@@ -10,12 +10,12 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
+from tvm_ext.hardware.cpus import FLOAT_BYTES
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.work_items import ceil_div
-from tvm_ext.targets.cpus import FLOAT_BYTES
-from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Softmax
 
 VERSION = 1

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 from tvm import s_tir, te, tirx
 
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
-from tvm_ext.targets.gpus import Gpu
 
 ZERO = tirx.const(0, "float32")
 

@@ -8,11 +8,11 @@ from typing import Any
 from tvm import s_tir, te, tirx
 
 from tvm_ext._tvm.linking import direct_call
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.gpu import work_items
-from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Conv2D, Relu, Softmax
 from tvm_ext.workloads.epilogue import Epilogue
 

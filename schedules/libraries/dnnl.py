@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from tvm import te
 
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.libraries import calls
-from tvm_ext.targets.cpus import Cpu
 from tvm_ext.workloads import Conv2D, Resize
 
 VERSION = 1

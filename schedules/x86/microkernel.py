@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import s_tir
 
-from tvm_ext.targets.cpus import Cpu
+from tvm_ext.hardware.cpus import Cpu
 
 #: Whether to prefetch inputs. The load ports have slots to spare.
 LOOKS_AHEAD = True

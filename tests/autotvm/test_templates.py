@@ -12,8 +12,8 @@ from tvm import s_tir, te, tirx
 import tvm_ext
 from tvm_ext import autotvm
 from tvm_ext.autotvm.record import ErrorNo, load_from_file
+from tvm_ext.hardware.cpus import PRESETS
 from tvm_ext.kernels.config import Config
-from tvm_ext.targets.cpus import PRESETS
 from tvm_ext.workloads import reference
 
 

@@ -11,7 +11,7 @@ from support import small_model
 
 import tvm_ext
 from tvm_ext import boards
-from tvm_ext.targets import probe
+from tvm_ext.hardware import probe
 
 
 def test_runs_and_times_a_saved_model(board):

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import tvm_ext
+from tvm_ext.hardware import probe
 from tvm_ext.native import build, cache, runtime
-from tvm_ext.targets import probe
 
 
 @pytest.fixture(autouse=True)

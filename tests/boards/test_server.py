@@ -17,7 +17,7 @@ import tvm_ext
 from tvm_ext import boards
 from tvm_ext._tvm import rpc
 from tvm_ext.boards.tracker import parse_address, summary
-from tvm_ext.targets import probe
+from tvm_ext.hardware import probe
 
 
 def assert_usable(board, load_kernels):

@@ -16,7 +16,7 @@ from support import small_model
 import tvm_ext
 from tvm_ext import boards
 from tvm_ext.boards import tunnel
-from tvm_ext.targets import probe
+from tvm_ext.hardware import probe
 
 
 def assert_nothing_left(sshd, key):

@@ -9,7 +9,7 @@ from support import graphs, routes, tuning
 
 import tvm_ext
 from tvm_ext import targets
-from tvm_ext.targets import libraries
+from tvm_ext.hardware import libraries
 
 
 @pytest.fixture

@@ -14,8 +14,9 @@ from support.opencl import DeviceCase, cases, staged_cases
 import tvm_ext
 from tvm_ext import api
 from tvm_ext.autotvm import cuda_replay
+from tvm_ext.codegen import shared_library
 from tvm_ext.kernels import registry
-from tvm_ext.runtime import saved, shared_library
+from tvm_ext.runtime import saved
 from tvm_ext.support.relax_utils import bindings
 from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Step
 

@@ -13,8 +13,8 @@ from support.kernels import Case
 import tvm_ext
 from tvm_ext import deploy, targets
 from tvm_ext.boards import ssh
+from tvm_ext.hardware import libraries
 from tvm_ext.kernels import layouts, registry
-from tvm_ext.targets import libraries
 from tvm_ext.workloads import Conv2D, Relu, Resize, Step
 
 SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 16))]
@@ -127,7 +127,7 @@ import sys, time
 sys.modules["torch"] = None
 import numpy, psutil, tvm_ext
 model, x = tvm_ext.load("net.so"), numpy.ones((1, 32, 96, 96), "float32")
-model.run(x), tvm_ext.targets.probe.wait_until_idle(), time.sleep(0.2)
+model.run(x), tvm_ext.hardware.probe.wait_until_idle(), time.sleep(0.2)
 def switches():
     threads = (psutil.Process(each.id) for each in psutil.Process().threads())
     return {each.pid: each.num_ctx_switches().voluntary for each in threads}

@@ -7,8 +7,8 @@ from support.opencl import DeviceCase, cases, check_all, local_memory, staged_ca
 
 import tvm_ext
 from tvm_ext import opencl, targets
+from tvm_ext.hardware import gpus
 from tvm_ext.kernels import layouts, registry
-from tvm_ext.targets import gpus
 from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Softmax
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 5))]

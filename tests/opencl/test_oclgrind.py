@@ -7,8 +7,8 @@ from support import sweep
 from support.opencl import python
 
 import tvm_ext
+from tvm_ext.hardware import gpus
 from tvm_ext.kernels import registry
-from tvm_ext.targets import gpus
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from tvm import relax, s_tir, te
 
 import tvm_ext
 from tvm_ext import opencl
-from tvm_ext.targets import gpus, opencl_devices
+from tvm_ext.hardware import gpus
+from tvm_ext.targets import opencl_devices
 
 
 def doubling(threads, staged=0):

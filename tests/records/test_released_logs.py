@@ -10,9 +10,9 @@ from support import templates
 
 import tvm_ext
 from tvm_ext import autotvm, workloads
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import registry
 from tvm_ext.records import keys, log, record, store, versions
-from tvm_ext.targets.cpus import Cpu
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data" / "cb4f470"

@@ -6,11 +6,11 @@ import pytest
 
 import tvm_ext
 from tvm_ext import workloads
+from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import registry
 from tvm_ext.records import log, record, store, versions
 from tvm_ext.targets import gpu_targets
-from tvm_ext.targets.cpus import Cpu
-from tvm_ext.targets.gpus import Gpu
 
 
 @pytest.mark.parametrize("path", sorted(store.SHIPPED.glob("*.jsonl")), ids=lambda path: path.name)

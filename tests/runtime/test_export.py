@@ -15,7 +15,7 @@ from tvm import relax, tirx
 import tvm_ext
 from tvm_ext import deploy
 from tvm_ext.boards.emulator import qemu_command
-from tvm_ext.targets import probe
+from tvm_ext.hardware import probe
 
 
 def run(*command, **options):

@@ -12,8 +12,8 @@ from support.graphs import conv, module
 from tvm import relax
 
 import tvm_ext
-from tvm_ext.runtime import shared_library
-from tvm_ext.targets import probe
+from tvm_ext.codegen import shared_library
+from tvm_ext.hardware import probe
 
 X, Y = graphs.random(1, 3, 6, 7), graphs.random(1, 4, 6, 7)
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tvm_ext.targets import probe
+from tvm_ext.hardware import probe
 
 THREADS = """
 import json, os, sys

@@ -8,8 +8,8 @@ import tvm
 from support import sweep
 from support.graphs import const, conv, emit, module
 from tvm_ext import targets
+from tvm_ext.codegen import shared_library
 from tvm_ext.passes import routes
-from tvm_ext.runtime import shared_library
 
 op, nn = tvm.relax.op, tvm.relax.op.nn
 

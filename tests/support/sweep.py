@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import tvm_ext
 from tvm_ext import targets
+from tvm_ext.hardware.cpus import PRESETS
 from tvm_ext.kernels import registry
-from tvm_ext.targets.cpus import PRESETS
 from tvm_ext.workloads import Chain, Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
 
 EPILOGUES = [

@@ -6,8 +6,8 @@ from tvm.target import Target
 
 import tvm_ext
 from tvm_ext import targets
-from tvm_ext.targets import probe
-from tvm_ext.targets.cpus import PRESETS, Cpu
+from tvm_ext.hardware import probe
+from tvm_ext.hardware.cpus import PRESETS, Cpu
 
 CLEAN = 'cores = 2\nvector_width = 128\nregisters = 32\nl1 = "32k"\nl2 = "1m"\n'
 EXPECTED = Cpu("mine", "aarch64", "generic", 2, 4, 32, 32 * 1024, 1024 * 1024)

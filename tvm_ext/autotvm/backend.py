@@ -11,12 +11,14 @@ from tvm.target import Target
 from tvm_ffi import structural_walk
 
 from tvm_ext import targets
+from tvm_ext.codegen import shared_library
+from tvm_ext.hardware import libraries, probe
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import InstantiationError
 from tvm_ext.passes import routes
-from tvm_ext.runtime import shared_library, threads
+from tvm_ext.runtime import threads
 from tvm_ext.support.errors import Error
-from tvm_ext.targets import gpu_targets, libraries, probe
-from tvm_ext.targets.cpus import Cpu
+from tvm_ext.targets import gpu_targets
 
 ENTRY = "tuned_kernel"
 

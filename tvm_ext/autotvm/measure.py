@@ -13,10 +13,10 @@ from tvm.target import Target
 from tvm_ext.autotvm import backend, isolation, timing
 from tvm_ext.autotvm.device_worker import DeviceWorker
 from tvm_ext.autotvm.program import Outcome
+from tvm_ext.hardware import probe
 from tvm_ext.records import record
 from tvm_ext.records.record import ErrorNo
 from tvm_ext.support.errors import Error
-from tvm_ext.targets import probe
 
 
 def check_positive(name: str, value: Any, whole: bool = False) -> None:

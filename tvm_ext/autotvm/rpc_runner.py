@@ -12,10 +12,10 @@ from tvm.target import Target
 from tvm_ext.autotvm import backend, timing
 from tvm_ext.autotvm.measure import Runner, check_positive
 from tvm_ext.autotvm.program import Outcome
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.records import record
 from tvm_ext.records.record import ErrorNo
 from tvm_ext.support.errors import Error
-from tvm_ext.targets.cpus import Cpu
 
 if TYPE_CHECKING:
     from tvm_ext.boards import Session

@@ -9,12 +9,12 @@ from typing import Any
 from tvm_ext import api, targets
 from tvm_ext.autotvm import templates
 from tvm_ext.autotvm.task_kinds import OpTask, Task, TemplateTask
+from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.layouts import ANY, BLOCKED, PLAIN
 from tvm_ext.passes.survey import Site, survey
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.targets.cpus import FLOAT_BYTES
 from tvm_ext.workloads import OPS, Workload
 
 __all__ = ["Task", "create", "extract_from_program"]

@@ -23,9 +23,9 @@ from tvm.target import Target
 from tvm_ext import targets
 from tvm_ext.autotvm import backend, cuda_replay
 from tvm_ext.autotvm.program import Built, Check, Outcome
+from tvm_ext.hardware import probe
 from tvm_ext.records.record import ErrorNo
 from tvm_ext.support.errors import Error, gist
-from tvm_ext.targets import probe
 
 _FLUSH = "cache_flush_cpu_non_first_arg"
 _MOST_COPIES = 256

@@ -15,6 +15,7 @@ from tvm_ext.autotvm.trials import Candidate, Trials, as_rematch
 from tvm_ext.bench import extras
 from tvm_ext.bench.sheet import Match, Row
 from tvm_ext.bench.stock import StockTask
+from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels import registry
 from tvm_ext.kernels.layouts import PLAIN
 from tvm_ext.passes.survey import survey
@@ -22,7 +23,6 @@ from tvm_ext.records import store
 from tvm_ext.records.record import Record
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.targets.cpus import FLOAT_BYTES
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,14 @@ from tvm_ext import api, targets, zoo
 from tvm_ext.bench import worker
 from tvm_ext.bench.contest import NO_LIBS, OURS, Contest, Entry, Outcome, relative_error
 from tvm_ext.bench.contestants import CONTESTANTS, Job
+from tvm_ext.hardware import probe
 from tvm_ext.records import record, store
 from tvm_ext.runtime import arrays
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, notice, suggest
 from tvm_ext.support.relax_utils import bindings, op_name
-from tvm_ext.targets import gpu_targets, probe
+from tvm_ext.targets import gpu_targets
 
 
 def run(

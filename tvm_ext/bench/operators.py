@@ -107,6 +107,10 @@ _MAKERS: dict[str, Callable[[_Fields], Any]] = {
 }
 
 
+def is_op(name: str) -> bool:
+    return name in FIELDS
+
+
 def parse(op: str, words: Sequence[str]) -> Workload:
     """The workload of an op in `FIELDS`, given words of the form FIELD=VALUE."""
     workload = _MAKERS[op](_Fields(op, words))

@@ -12,9 +12,9 @@ from tvm import s_tir, te
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels import lowering
 from tvm_ext.runtime import threads
-from tvm_ext.targets.cpus import FLOAT_BYTES
 
 #: Enough independent sums to cover the latency of any FMA unit, and few enough for 16 registers.
 _CHAINS = 12

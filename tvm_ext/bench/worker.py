@@ -8,10 +8,10 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from tvm_ext.bench.contestants import CONTESTANTS, Job, Run
+from tvm_ext.hardware import probe
 from tvm_ext.records import store
 from tvm_ext.support.errors import Error, gist
 from tvm_ext.support.plugins import import_plugins
-from tvm_ext.targets import probe
 
 _WARM_UP_SECONDS = 0.1
 _TURN_SECONDS = 0.4

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tvm_ext.targets.cpus import Cpu
+from tvm_ext.hardware.cpus import Cpu
 
 _FORMAT = 1
 

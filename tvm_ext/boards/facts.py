@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 
 from tvm_ext.boards.description import Description
-from tvm_ext.targets import probe
-from tvm_ext.targets.cpus import KIB, architecture
+from tvm_ext.hardware import probe
+from tvm_ext.hardware.cpus import KIB, architecture
 
 #: Gives a file's text, or "" if there is none.
 Reader = Callable[[str], str]

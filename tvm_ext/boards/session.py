@@ -14,15 +14,15 @@ from tvm_ext.boards import facts
 from tvm_ext.boards.description import Description
 from tvm_ext.boards.remote_model import RemoteModel
 from tvm_ext.boards.tracker import parse_address, summary
+from tvm_ext.hardware import gpus
+from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.native import opencl as opencl_runtime
 from tvm_ext.native.build import SOURCES, build
 from tvm_ext.native.runtime import ARCHITECTURES
 from tvm_ext.support.errors import Error, gist, suggest
 from tvm_ext.support.files import PathLike
-from tvm_ext.targets import gpus
 from tvm_ext.targets import opencl_devices as opencl
-from tvm_ext.targets.cpus import Cpu
-from tvm_ext.targets.gpus import Gpu
 
 if TYPE_CHECKING:
     from tvm_ext.runtime.model import Model

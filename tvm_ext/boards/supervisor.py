@@ -14,10 +14,10 @@ from tvm_ext.boards.description import Description
 from tvm_ext.boards.process import BoardProcess, EndedError
 from tvm_ext.boards.session import Session, connect
 from tvm_ext.boards.tracker import Membership
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.native.build import SOURCES, build
 from tvm_ext.support.errors import Error
 from tvm_ext.targets import target
-from tvm_ext.targets.cpus import Cpu
 
 log = logging.getLogger("tvm_ext.boards")
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from tvm_ext._tvm import rpc
 from tvm_ext.boards.description import Description
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.support.errors import Error, notice
-from tvm_ext.targets.cpus import Cpu
 
 _REPLY_SECONDS = 5
 

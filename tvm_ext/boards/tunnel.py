@@ -20,10 +20,10 @@ from tvm_ext.boards.process import BoardProcess, EndedError
 from tvm_ext.boards.session import check_seconds
 from tvm_ext.boards.supervisor import Board, check_key, supervise
 from tvm_ext.boards.tracker import Membership
+from tvm_ext.hardware.cpus import architecture
 from tvm_ext.native.runtime import ARCHITECTURES
 from tvm_ext.support.errors import Error
 from tvm_ext.support.files import PathLike
-from tvm_ext.targets.cpus import architecture
 
 # Below the ports that Linux hands out by itself.
 _BOARD_PORTS = range(20000, 32000)

@@ -73,7 +73,8 @@ def bench(
     from tvm_ext.bench.contest import Contest
 
     op, *words = source.split() or [""]
-    is_op = op.lower() in operators.FIELDS and not Path(source).is_file()
+    import_plugins(plugin)
+    is_op = operators.is_op(op.lower()) and not Path(source).is_file()
     on_board = options.names_a_board(rpc_tracker, rpc_key)
     for wrong, cause, remedy in (
         (fields and not is_op, f"{source} is no op, so it has no fields.", "Leave them out."),
@@ -88,7 +89,6 @@ def bench(
             raise Error(cause, remedy)
     _check_outputs([json_file, csv_file, html_file], [source, inputs, log, *(tuning_records or ())])
     names = None if against is None else against.lower().replace(",", " ").split()
-    import_plugins(plugin)
     contest = Contest(
         source,
         options.shapes(input_shapes),

@@ -13,10 +13,11 @@ import typer
 from tvm import relax
 
 from tvm_ext import api, targets
+from tvm_ext.hardware import libraries, probe
 from tvm_ext.runtime.model import Model
 from tvm_ext.support.errors import Error
 from tvm_ext.support.versions import SUPPORTED
-from tvm_ext.targets import gpu_targets, libraries, probe
+from tvm_ext.targets import gpu_targets
 from tvm_ext.targets import opencl_devices as opencl
 
 #: What each optional part needs, and how to get it.

@@ -9,7 +9,8 @@ import typer
 
 from tvm_ext import api, targets
 from tvm_ext.cli import options
-from tvm_ext.runtime import arrays, building, saved
+from tvm_ext.codegen import building
+from tvm_ext.runtime import arrays, saved
 from tvm_ext.runtime import explain as explaining
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import files, progress

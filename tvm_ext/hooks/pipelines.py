@@ -12,6 +12,7 @@ from tvm_ext import passes, targets
 from tvm_ext._tvm import patching
 from tvm_ext.hooks import cuda_vectors, opencl
 from tvm_ext.native import opencl as opencl_runtime
+from tvm_ext.passes import vm
 from tvm_ext.support.errors import Error, notice
 from tvm_ext.support.relax_utils import bindings, is_static, tensor_types
 from tvm_ext.targets import gpu_targets
@@ -64,6 +65,6 @@ def _pipeline(stock: Callable[..., Any], target: Target | None = None) -> Any:
                 x.device for x in layers
             }:
                 opencl_runtime.load()  # It also has the copies to and from the host.
-            return passes.finish(mod, chosen)
+            return vm.finish(mod, chosen)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext")

@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tvm_ext.ops.scalar import clip, relu
+from tvm_ext.support.scalar import clip, relu
 from tvm_ext.workloads.epilogue import TENSOR_STEPS, Epilogue, Step
 
 

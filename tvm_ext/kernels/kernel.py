@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, te, tirx
 
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import gpu_lowering, layouts, lowering
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.registry import Implementation
 from tvm_ext.support.errors import Error, gist
-from tvm_ext.targets.gpus import Gpu
 from tvm_ext.workloads import Chain, Step, Workload, weighted
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.hardware import libraries
+from tvm_ext.hardware.cpus import PRESETS
 from tvm_ext.kernels import layouts
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.targets import libraries
-from tvm_ext.targets.cpus import PRESETS
 from tvm_ext.workloads import OPS, Workload
 from tvm_ext.workloads.epilogue import ALL_STEPS
 

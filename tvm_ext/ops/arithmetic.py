@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 from tvm import relax, tirx
 
-from tvm_ext.ops import guards, scalar, serial
+from tvm_ext.ops import guards, serial
 from tvm_ext.ops.array import Array, Operand, broadcast_shape, call, full, pointwise, where
+from tvm_ext.support import scalar
 
 Unary = Callable[[Array], Array]
 

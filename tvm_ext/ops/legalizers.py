@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relax, te, tirx, topi
 
-from tvm_ext.ops import scalar
 from tvm_ext.ops.array import element
 from tvm_ext.ops.tensors import dims, dtype_of, value_of
+from tvm_ext.support import scalar
 from tvm_ext.support.relax_utils import static_shape
 
 Legalizer = Callable[[relax.BlockBuilder, relax.Call], relax.Expr | None]

@@ -11,8 +11,8 @@ from tvm import tirx
 
 from tvm_ext.ops import guards, serial
 from tvm_ext.ops.array import Array, full
-from tvm_ext.ops.scalar import number
 from tvm_ext.ops.serial import Code, Ref
+from tvm_ext.support.scalar import number
 
 #: A function of one element. A vector is one too, of its index.
 Function = Callable[[tirx.Expr], tirx.Expr]

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import relax, te, tirx
 
-from tvm_ext.ops import arithmetic, indexing, scalar
+from tvm_ext.ops import arithmetic, indexing
 from tvm_ext.ops.array import Array, Size, call, compute, full, pointwise, where
+from tvm_ext.support import scalar
 
 Axes = Sequence[int]
 

@@ -12,17 +12,7 @@ from tvm_ext._tvm import blocks
 from tvm_ext.kernels import overrides
 from tvm_ext.kernels.layer import Layer
 from tvm_ext.ops import origin
-from tvm_ext.passes import (
-    assertions,
-    concat_in_place,
-    copies,
-    cuda_graph,
-    fallback,
-    fuse,
-    graph,
-    placement,
-    routes,
-)
+from tvm_ext.passes import assertions, copies, fallback, fuse, graph, placement
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.emit import Emitter
 from tvm_ext.passes.kernels import Kernels
@@ -86,31 +76,6 @@ def _across_devices(
             layers[position] = replace(layer, _details=layer._details | {"copies": notes})
         calls[name] += 1
     return mod, layers
-
-
-def finish(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """TVM's own memory planning and VM passes, and the routes of the target's libraries."""
-    transform = relax.transform
-    values = (each.value for func in mod.functions.values() for each in bindings(func))
-    # The planner would reuse in one branch the storage that only the other one allocates.
-    branches = any(isinstance(value, relax.If) for value in values)
-    planning = [] if branches else [transform.StaticPlanBlockMemory()]
-    if planning and cuda_graph.applies(mod, target):
-        planning = [cuda_graph.lift_scratch, *planning, cuda_graph.capture]
-    steps = [
-        transform.ToNonDataflow(),
-        transform.RemovePurityChecking(),
-        transform.CallTIRRewrite(),
-        concat_in_place.share_memory,
-        *planning,
-        transform.LowerAllocTensor(),
-        transform.KillAfterLastUse(),
-        transform.LowerRuntimeBuiltin(),
-        transform.ComputePrimValue(),
-        transform.VMShapeLower(),
-        transform.AttachGlobalSymbol(),
-    ]
-    return routes.attached(tvm.transform.Sequential(steps)(mod), target)
 
 
 def _marks(mod: tvm.IRModule) -> set[str]:

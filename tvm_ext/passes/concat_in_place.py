@@ -12,9 +12,9 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.passes.kernels import OWN_KERNEL, sealed
 from tvm_ext.support.relax_utils import op_name, static_shape
-from tvm_ext.targets.cpus import FLOAT_BYTES
 
 _NAME = "concat.in_place"
 #: Kernels assume that every argument starts at a multiple of this many bytes.

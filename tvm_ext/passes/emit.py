@@ -12,6 +12,7 @@ import numpy as np
 import tvm
 from tvm import relax, te
 
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.layouts import BLOCKED, CHANNELS_LAST, PLAIN
 from tvm_ext.passes import algebra, concat_in_place, graph
@@ -19,7 +20,6 @@ from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 from tvm_ext.passes.kernels import Kernels
 from tvm_ext.passes.lift import Graph
 from tvm_ext.passes.runtime_array import RuntimeArray
-from tvm_ext.targets.cpus import Cpu
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from tvm.target import Target
 
+from tvm_ext.hardware import libraries
 from tvm_ext.kernels import overrides
 from tvm_ext.passes import algebra, chains, graph, layout_search, select
 from tvm_ext.passes.graph import Anchor, Users, Value, constant
 from tvm_ext.passes.surroundings import Surroundings
-from tvm_ext.targets import libraries
 from tvm_ext.workloads import Conv2D, Dense, Relu, Step
 
 _MAX_STEPS = 8

@@ -11,8 +11,8 @@ import tvm
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.hardware import libraries
 from tvm_ext.native.build import SOURCES, compile_object
-from tvm_ext.targets import libraries
 
 
 def modules(target: Target) -> list[Any]:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm_ext import workloads
-from tvm_ext.targets.cpus import Cpu
-from tvm_ext.targets.gpus import Gpu
+from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.hardware.gpus import Gpu
 
 #: JSON's data.
 Data = Any

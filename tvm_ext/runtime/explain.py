@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
+from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.runtime.saved import Manifest
 from tvm_ext.support.tables import aligned
-from tvm_ext.targets.cpus import Cpu
-from tvm_ext.targets.gpus import Gpu
 
 _HEADINGS = ("layer", "workload", "implementation", "why", "knobs")
 

@@ -12,14 +12,16 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from tvm_ext.codegen import shared_library
+from tvm_ext.codegen.building import Code
+from tvm_ext.hardware import libraries, probe
 from tvm_ext.kernels.layer import Layer
 from tvm_ext.native import opencl
-from tvm_ext.runtime import explain, saved, shared_library, threads
-from tvm_ext.runtime.building import Code
+from tvm_ext.runtime import explain, saved, threads
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import files
 from tvm_ext.support.errors import Error, gist
-from tvm_ext.targets import gpu_targets, libraries, probe
+from tvm_ext.targets import gpu_targets
 
 _DLPACK_CPU = 1
 

@@ -13,11 +13,11 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from tvm_ext.hardware import probe
 from tvm_ext.runtime.signature import Port, Signature
 from tvm_ext.support import files
 from tvm_ext.support.errors import Error
 from tvm_ext.support.versions import SUPPORTED
-from tvm_ext.targets import probe
 
 FORMAT = 1
 MANIFEST_FUNCTION = "tvm_ext_manifest"

@@ -16,8 +16,8 @@ import tvm
 from tvm import relax
 
 from tvm_ext._tvm import patching
+from tvm_ext.hardware import probe
 from tvm_ext.support.errors import notice
-from tvm_ext.targets import probe
 
 _SHARE_ALL_CORES = -3
 _state = threading.local()

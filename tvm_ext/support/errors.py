@@ -14,6 +14,10 @@ class Error(Exception):
         super().__init__(f"{cause}\n{remedy}" if remedy else cause)
 
 
+class MissingToolError(Error):
+    """A compiler or a linker is not installed."""
+
+
 class Notice(UserWarning):
     """Something worth knowing that did not stop the work."""
 

@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 
 from tvm.target import Target, codegen, list_tags
 
+from tvm_ext.hardware import cpu_file, gpus, libraries, probe
+from tvm_ext.hardware.cpus import ARCHITECTURES, PRESETS, Cpu, vector_unit
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.support.errors import Error, gist, suggest
-from tvm_ext.targets import cpu_file, gpu_targets, gpus, libraries, probe
-from tvm_ext.targets.cpus import ARCHITECTURES, PRESETS, Cpu, vector_unit
+from tvm_ext.targets import gpu_targets
 from tvm_ext.targets.facts import (
     CPUINFO_NAMES,
     GPU_KINDS,
@@ -28,7 +30,6 @@ from tvm_ext.targets.facts import (
     required_features,
 )
 from tvm_ext.targets.gpu_targets import Placement
-from tvm_ext.targets.gpus import Gpu
 
 TargetSpec: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Target | Cpu | Gpu
 

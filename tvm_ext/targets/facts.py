@@ -7,10 +7,11 @@ from typing import Any
 
 from tvm.target import Target, codegen
 
-from tvm_ext.targets import gpu_targets, libraries, probe
-from tvm_ext.targets.cpus import KIB, PRESETS, Cpu, architecture, vector_unit
+from tvm_ext.hardware import libraries, probe
+from tvm_ext.hardware.cpus import KIB, PRESETS, Cpu, architecture, vector_unit
+from tvm_ext.hardware.gpus import Gpu
+from tvm_ext.targets import gpu_targets
 from tvm_ext.targets.gpu_targets import Placement
-from tvm_ext.targets.gpus import Gpu
 
 GPU_KINDS = gpu_targets.KINDS
 

@@ -7,9 +7,9 @@ from typing import Any
 import tvm
 from tvm.target import Target
 
+from tvm_ext.hardware import gpus
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.support.errors import Error
-from tvm_ext.targets import gpus
-from tvm_ext.targets.gpus import Gpu
 
 #: The kinds of target that take the GPU templates.
 KINDS = ("opencl", "cuda", "rocm")

@@ -6,10 +6,10 @@ from typing import Any
 
 import tvm
 
+from tvm_ext.hardware import gpus
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.native import opencl as runtime
 from tvm_ext.support.errors import Error
-from tvm_ext.targets import gpus
-from tvm_ext.targets.gpus import Gpu
 
 #: Gives one of the runtime's functions, here or on a board.
 Lookup = Callable[[str], Any]

@@ -7,9 +7,9 @@ import tvm
 from tvm import tirx
 from tvm_ffi import structural_map
 
+from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.tir import find, substitute, uses, with_body
-from tvm_ext.targets.cpus import FLOAT_BYTES
 
 #: Far enough ahead to cover the latency of memory, however small a piece is.
 _MIN_AHEAD_BYTES = 4096

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from tvm import tirx
 
 from tvm_ext.frontends.onnx.ops.node import Converter, Node
-from tvm_ext.ops import recurrent, scalar
+from tvm_ext.ops import recurrent
 from tvm_ext.ops.array import Array, concat, full, stack
 from tvm_ext.ops.recurrent import Function
-from tvm_ext.ops.scalar import number
+from tvm_ext.support import scalar
 from tvm_ext.support.errors import Error
+from tvm_ext.support.scalar import number
 
 #: Each activation, with the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., tirx.Expr], tuple[float, ...]]] = {

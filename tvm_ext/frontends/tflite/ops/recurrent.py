@@ -9,11 +9,12 @@ import tflite
 from tvm import tirx
 
 from tvm_ext.frontends.tflite.ops.operator import Converter, Operator
-from tvm_ext.ops import recurrent, scalar
+from tvm_ext.ops import recurrent
 from tvm_ext.ops.array import Array, concat, full, stack
 from tvm_ext.ops.recurrent import Function
-from tvm_ext.ops.scalar import number
+from tvm_ext.support import scalar
 from tvm_ext.support.errors import Error
+from tvm_ext.support.scalar import number
 
 Weights = Sequence[Array | None]
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from tvm_ext.hardware.cpus import ARCHITECTURES, KIB, PRESETS, Cpu, architecture, vector_unit
 from tvm_ext.support.errors import Error
-from tvm_ext.targets.cpus import ARCHITECTURES, KIB, PRESETS, Cpu, architecture, vector_unit
 
 SYSFS = Path("/sys/devices/system/cpu")
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")

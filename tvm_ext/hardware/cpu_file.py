@@ -6,8 +6,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from tvm_ext.hardware.cpus import ARCHITECTURES, KIB, Cpu, architecture
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.targets.cpus import ARCHITECTURES, KIB, Cpu, architecture
 
 FORMAT = 1
 _REQUIRED = ("cores", "vector_width", "registers", "l1", "l2")

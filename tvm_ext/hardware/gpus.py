@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tvm_ext.targets.cpus import KIB
+from tvm_ext.hardware.cpus import KIB
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 import tvm_ffi
 
+from tvm_ext.hardware import probe
 from tvm_ext.support import files
-from tvm_ext.support.errors import Error, gist
-from tvm_ext.targets import probe
+from tvm_ext.support.errors import Error, MissingToolError, gist
 
 _CROSS_PREFIXES = {
     "x86_64": "x86_64-linux-gnu",
@@ -86,7 +86,9 @@ def _linker(arch: str) -> list[str]:
     for linker in filter(None, map(shutil.which, ["ld", "ld.lld"] if native else ["ld.lld"])):
         return [linker, "-shared"]
     package = "gcc" if native else f"gcc-{prefix.replace('_', '-')}"
-    raise Error(f"Saving a model for {arch} needs a linker.", f"Run: apt install {package}")
+    raise MissingToolError(
+        f"Saving a model for {arch} needs a linker.", f"Run: apt install {package}"
+    )
 
 
 def load_module(path: files.PathLike) -> Any:

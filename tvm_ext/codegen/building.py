@@ -17,12 +17,12 @@ from tvm_ffi import structural_map
 
 from tvm_ext import targets
 from tvm_ext._tvm import linking
+from tvm_ext.codegen import kernel_cache, shared_library
+from tvm_ext.hardware import probe
 from tvm_ext.kernels.lowering.tir import find
-from tvm_ext.runtime import kernel_cache, shared_library
 from tvm_ext.support import files, progress
 from tvm_ext.support.errors import Error, gist
 from tvm_ext.support.versions import SUPPORTED
-from tvm_ext.targets import probe
 
 
 class Code(Protocol):
@@ -109,7 +109,8 @@ def _named_by_content(
 ) -> tuple[tvm.IRModule, dict[str, tirx.PrimFunc]]:
     """The module with each kernel named by its hash, and the kernels by those names."""
     context = json.dumps([targets.as_json(target), SUPPORTED], sort_keys=True)
-    kernels, variables, renamed = {}, {}, {}
+    variables: dict[str, tvm.ir.GlobalVar] = {}
+    kernels, renamed = {}, {}
     for var, func in sorted(lowered.functions.items(), key=lambda item: item[0].name_hint):
         if isinstance(func, tirx.PrimFunc):
             text = context + tvm.ir.save_json(func.without_attr("global_symbol"))

@@ -1,0 +1,1 @@
+"""From a lowered module to machine code that can run and be saved."""

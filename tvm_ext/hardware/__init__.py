@@ -1,0 +1,1 @@
+"""Descriptions of CPUs and GPUs, and what this machine has. Nothing here imports TVM."""

@@ -1,0 +1,33 @@
+"""Finishes a module of scheduled kernels for TVM's virtual machine."""
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from tvm_ext.passes import concat_in_place, cuda_graph, routes
+from tvm_ext.support.relax_utils import bindings
+
+
+def finish(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """TVM's own memory planning and VM passes, and the routes of the target's libraries."""
+    transform = relax.transform
+    values = (each.value for func in mod.functions.values() for each in bindings(func))
+    # The planner would reuse in one branch the storage that only the other one allocates.
+    branches = any(isinstance(value, relax.If) for value in values)
+    planning = [] if branches else [transform.StaticPlanBlockMemory()]
+    if planning and cuda_graph.applies(mod, target):
+        planning = [cuda_graph.lift_scratch, *planning, cuda_graph.capture]
+    steps = [
+        transform.ToNonDataflow(),
+        transform.RemovePurityChecking(),
+        transform.CallTIRRewrite(),
+        concat_in_place.share_memory,
+        *planning,
+        transform.LowerAllocTensor(),
+        transform.KillAfterLastUse(),
+        transform.LowerRuntimeBuiltin(),
+        transform.ComputePrimValue(),
+        transform.VMShapeLower(),
+        transform.AttachGlobalSymbol(),
+    ]
+    return routes.attached(tvm.transform.Sequential(steps)(mod), target)
