@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tvm_ext.boards import facts
 from tvm_ext.boards.supervisor import server_program
-from tvm_ext.native.build import LOADERS, system_libraries
+from tvm_ext.boards.system_libraries import LOADERS, system_libraries
 from tvm_ext.native.cache import cached
 from tvm_ext.native.runtime import LIBRARIES
 

@@ -11,8 +11,8 @@ from typing import Any
 from tvm_ext.boards.description import Description
 from tvm_ext.boards.process import BoardProcess, EndedError
 from tvm_ext.boards.supervisor import Board, check_key, server_program, supervise
+from tvm_ext.boards.system_libraries import LOADERS, system_libraries
 from tvm_ext.boards.tracker import Membership
-from tvm_ext.native.build import LOADERS, system_libraries
 from tvm_ext.support.errors import Error, gist
 from tvm_ext.targets import hardware, target
 

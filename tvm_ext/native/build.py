@@ -13,15 +13,6 @@ from tvm_ext.native.runtime import LIBRARIES, include_folders, runtime_folder
 from tvm_ext.support.errors import Error
 
 SOURCES = Path(__file__).parent / "src"
-LOADERS = {"x86_64": "ld-linux-x86-64.so.2", "aarch64": "ld-linux-aarch64.so.1"}
-_SYSTEM_LIBRARIES = (
-    "libc.so.6",
-    "libdl.so.2",
-    "libgcc_s.so.1",
-    "libm.so.6",
-    "libpthread.so.0",
-    "libstdc++.so.6",
-)
 
 
 def compiler(arch: str) -> str:
@@ -79,19 +70,6 @@ def compile_object(source: Path, arch: str) -> Path:
     texts = [path.read_bytes() for path in [source, *sorted(source.parent.glob("*.h"))]]
     inputs: list[str | bytes] = [_run([command[0], "--version"]), *command, *texts]
     return cached(f"{source.stem}-{arch}", inputs, fill) / output
-
-
-def system_libraries(arch: str) -> dict[str, Path]:
-    """The compiler's own loader and C and C++ libraries, by the names that programs ask for."""
-    found = {}
-    for name in (LOADERS[arch], *_SYSTEM_LIBRARIES):
-        path = Path(_run([compiler(arch), f"-print-file-name={name}"]).strip())
-        if not path.is_absolute():
-            raise Error(
-                f"{compiler(arch)} has no {name}.", "Use a compiler that targets the GNU C library."
-            )
-        found[name] = path.resolve()
-    return found
 
 
 def _run(command: list[str]) -> str:
