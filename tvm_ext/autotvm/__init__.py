@@ -6,7 +6,7 @@ from tvm_ext.autotvm.record import apply_history_best
 from tvm_ext.autotvm.rpc_runner import RPCRunner
 from tvm_ext.autotvm.templates import get_config, template
 from tvm_ext.autotvm.tuner import GridSearchTuner, RandomTuner, XGBTuner
-from tvm_ext.records.record import emulated
+from tvm_ext.targets import emulated
 
 __all__ = [
     "GridSearchTuner",

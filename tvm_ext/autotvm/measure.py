@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm.target import Target
 
+from tvm_ext import targets
 from tvm_ext.autotvm import backend, isolation, timing
 from tvm_ext.autotvm.device_worker import DeviceWorker
 from tvm_ext.autotvm.program import Outcome
@@ -70,7 +71,7 @@ class LocalRunner(Runner):
         self._device_worker = DeviceWorker()
 
     def machine(self, target: Target) -> str:
-        if record.EMULATED in map(str, target.keys):
+        if targets.is_emulated(target):
             raise Error("An emulator's target cannot be tuned locally.", "Name its board.")
         backend.check_runs_here(target)
         return record.machine(target)

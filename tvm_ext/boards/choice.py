@@ -6,7 +6,6 @@ from tvm.target import Target
 
 from tvm_ext import api, targets
 from tvm_ext.boards.session import Session
-from tvm_ext.records import record
 from tvm_ext.support.errors import Error
 
 
@@ -22,4 +21,4 @@ def target_for(session: Session, spec: targets.TargetSpec | None, **options: Any
     if spec and targets.is_gpu(targets.target(spec)):
         options["host"] = options.get("host") or session.cpu
     chosen = api.supported_target(targets.target(spec or session.cpu, **options))
-    return record.emulated(chosen) if session.emulated else chosen
+    return targets.emulated(chosen) if session.emulated else chosen

@@ -154,7 +154,6 @@ def _layers(
     from tvm_ext import autotvm
     from tvm_ext.autotvm.trials import Trials
     from tvm_ext.bench import ab, sheet
-    from tvm_ext.records import record
 
     writer = autotvm.callback.log_to_file(log) if log else None
     if writer:
@@ -171,7 +170,7 @@ def _layers(
     matches, records = ab.run(subjects, trials, rounds, names)
     if writer:
         writer.append(records)
-    emulated = record.EMULATED in map(str, target.keys)
+    emulated = targets.is_emulated(target)
     results = sheet.Sheet(contest.source, str(targets.hardware(target)), matches, emulated)
     lost = [match.title for match in matches if all(row.failure for row in match.rows)]
     problem = f"Every contestant failed on {', '.join(lost)}." if lost else ""

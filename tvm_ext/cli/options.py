@@ -60,13 +60,13 @@ Records = Annotated[
     typer.Option("--tuning-records", metavar="LOG", help="A log of tvm-ext tune. May be repeated."),
 ]
 
-_EMULATED = f"{record.EMULATED}:"
+_EMULATED = "emulated:"
 
 
 def target(text: str | None) -> Any:
     """The value of --target. "emulated:NAME" takes the records that an emulator gave."""
     if text and text.startswith(_EMULATED):
-        return record.emulated(text.removeprefix(_EMULATED))
+        return targets.emulated(text.removeprefix(_EMULATED))
     return text or "host"
 
 
@@ -99,7 +99,7 @@ def runner(
 
     with board(tracker, key) as session:
         chosen = resolved(text, session, **settings)
-        if not session.emulated and record.EMULATED in map(str, chosen.keys):
+        if not session.emulated and targets.is_emulated(chosen):
             raise Error(f"Board {key} is no emulator.", "Leave out --target.")
     return autotvm.RPCRunner(str(key), *parse_address(str(tracker)), timeout=timeout), chosen
 
@@ -115,7 +115,7 @@ def resolved(text: str | None, session: Any = None, **settings: Any) -> Any:
 
 def target_text(chosen: Any, given: str | None) -> str:
     """A short value of --target that takes the same records as `chosen`."""
-    prefix = _EMULATED if record.EMULATED in map(str, chosen.keys) else ""
+    prefix = _EMULATED if targets.is_emulated(chosen) else ""
     for name in (given or "host", targets.hardware(chosen).name):
         text = prefix + name.removeprefix(_EMULATED)
         with contextlib.suppress(Error):

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from tvm_ext import targets
 from tvm_ext.cli import options
-from tvm_ext.records import record
 from tvm_ext.runtime import saved
 from tvm_ext.support.errors import Error, suggest
 from tvm_ext.support.plugins import import_plugins
@@ -94,7 +94,7 @@ def tune(
     earlier = f", after {run.resumed} that it already had" if run.resumed else ""
     seconds = time.monotonic() - started
     print(f"\n{run.trials - run.resumed} trials in {seconds:.0f} s went to {output}{earlier}.")
-    if record.EMULATED in map(str, chosen.keys):
+    if targets.is_emulated(chosen):
         print("These times are an emulator's. They apply to no real board.")
     command = ["tvm-ext", "compile", source, "--target", options.target_text(chosen, target)]
     command += ["--libs", libs, *["--tf32"] * tf32] if libs else []

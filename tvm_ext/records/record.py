@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.records import keys, versions
 from tvm_ext.support.versions import SUPPORTED
 
 VERSION = "tvm_ext/1"
-#: The key of a target that stands for an emulator.
-EMULATED = "emulated"
 
 
 class ErrorNo(enum.IntEnum):
@@ -77,27 +77,20 @@ class Record(NamedTuple):
         return math.inf if self.error_no else statistics.median(self.costs)
 
 
-def canonical(data: Any) -> str:
+def canonical(data: object) -> str:
     """JSON that is equal for equal data."""
     return json.dumps(data, sort_keys=True)
-
-
-def emulated(spec: targets.TargetSpec) -> Target:
-    """`spec` as the target of an emulator, which alone takes the records measured on one."""
-    target = targets.target(spec)
-    marked = dict.fromkeys([*map(str, target.keys), EMULATED])
-    return Target({**target.export(), "keys": list(marked)})
 
 
 def machine(target: Target, is_emulated: bool | None = None) -> str:
     """What a record must have been measured on, to apply to `target`."""
     if is_emulated is None:
-        is_emulated = EMULATED in map(str, target.keys)
+        is_emulated = targets.is_emulated(target)
     return _machine(target.kind.name, targets.hardware(target), is_emulated)
 
 
 @functools.lru_cache(maxsize=64)
-def _machine(kind: str, hardware: Any, is_emulated: bool) -> str:
+def _machine(kind: str, hardware: Cpu | Gpu, is_emulated: bool) -> str:
     return canonical({"kind": kind, "hardware": keys.brief(hardware), "emulated": is_emulated})
 
 

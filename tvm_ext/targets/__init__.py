@@ -1,14 +1,17 @@
 """Targets that carry a description of their hardware, and what can be asked of one."""
 
-from tvm_ext.targets.choosing import TargetSpec, names_any_gpu, target, with_checked_libs
+from tvm_ext.targets.choosing import TargetSpec, emulated, names_any_gpu, target, with_checked_libs
 from tvm_ext.targets.facts import (
     GPU_KINDS,
     allows_tf32,
     allows_winograd,
     as_json,
+    cpu,
+    gpu,
     hardware,
     host_arch,
     host_of,
+    is_emulated,
     is_gpu,
     is_portable,
     keys,
@@ -23,9 +26,13 @@ __all__ = [
     "allows_tf32",
     "allows_winograd",
     "as_json",
+    "cpu",
+    "emulated",
+    "gpu",
     "hardware",
     "host_arch",
     "host_of",
+    "is_emulated",
     "is_gpu",
     "is_portable",
     "keys",

@@ -13,23 +13,18 @@ from tvm_ext.hardware import cpu_file, gpus, libraries, probe
 from tvm_ext.hardware.cpus import ARCHITECTURES, PRESETS, Cpu, vector_unit
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.support.errors import Error, gist, suggest
-from tvm_ext.targets import gpu_targets
+from tvm_ext.targets import facts, gpu_targets
 from tvm_ext.targets.facts import (
     CPUINFO_NAMES,
     GPU_KINDS,
-    MODEL_PREFIX,
-    TF32,
-    allows_winograd,
-    carried,
-    carrying,
-    hardware,
     host_arch,
     is_gpu,
     libs,
-    placement,
     required_features,
 )
-from tvm_ext.targets.gpu_targets import Placement
+from tvm_ext.targets.options import Options
+
+_MOST_THREADS = 4096
 
 TargetSpec: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Target | Cpu | Gpu
 
@@ -43,7 +38,7 @@ def target(
     winograd: bool | None = None,
     device: int | str | None = None,
     host: TargetSpec | None = None,
-    on_host: str | Iterable[Any] | None = None,
+    on_host: str | Iterable[object] | None = None,
     strict: bool | None = None,
 ) -> Target:
     """A TVM `Target` that carries its hardware description.
@@ -58,40 +53,48 @@ def target(
     other that the device cannot run.
     """
     base = _resolve(spec, device)
-    if libs is not None or tf32 is not None:
-        base = _with_libraries(base, libs, tf32)
+    config, options = _with_libraries(base, libs), Options.of(base)
+    if tf32 and "cudnn" not in config.get("libs", ()):
+        raise Error("tf32 applies only to cuDNN.", 'Use the target "cuda" with libs=["cudnn"].')
+    options = replace(
+        options,
+        tf32=options.tf32 if tf32 is None else bool(tf32),
+        winograd=options.winograd if winograd is None else bool(winograd),
+    )
     if is_gpu(base):
-        wishes = placement(base).updated(device, on_host, strict)
-        described = isinstance(spec, Gpu) or _is_preset(base)
+        wishes = options.placement.updated(device, on_host, strict)
+        described = isinstance(spec, Gpu) or (options.gpu and options.gpu.name in gpus.PRESETS)
         asks_driver = names_any_gpu(spec) or (device is not None and not described)
-        gpu = gpu_targets.local(base.kind.name, device) if asks_driver else hardware(base)
-        exact = allows_winograd(base) if winograd is None else winograd
-        beside = target(host or base.host or "host", threads=threads, winograd=exact)
-        return with_checked_libs(_for_gpu(gpu, wishes, beside, base.export()))
+        gpu = gpu_targets.local(base.kind.name, device) if asks_driver else facts.gpu(base)
+        beside = target(host or base.host or "host", threads=threads, winograd=options.winograd)
+        if beside.kind.name != "llvm":
+            raise Error("The host must be a CPU.", 'Give a name such as "host" or "rk3399".')
+        options = replace(options, cpu=None, gpu=gpu, placement=wishes)
+        return with_checked_libs(options.onto(config | {"host": beside}))
     if any(option is not None for option in (device, host, on_host, strict)):
         raise Error("device, host, on_host and strict apply to GPUs.", 'Use "opencl" or "cuda".')
     if base.kind.name != "llvm":
-        return base
-    cpu = hardware(base)
+        return base if libs is None else Target(config | {"tag": ""})
+    cpu = facts.cpu(base)
     if threads is not None:
-        if not isinstance(threads, int) or threads < 1:
-            raise Error(f"threads is {threads!r}.", "Give a whole number of 1 or more.")
+        if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+            raise Error(f"threads is {threads!r}.", f"Give a number from 1 to {_MOST_THREADS}.")
         cpu = replace(cpu, cores=threads)
-    exact = allows_winograd(base) if winograd is None else winograd
-    return with_checked_libs(carrying(base.export(), cpu, exact))
+    return with_checked_libs(replace(options, cpu=cpu, gpu=None).onto(config))
 
 
-def _with_libraries(base: Target, names: str | Iterable[str] | None, tf32: bool | None) -> Target:
-    config = base.export()
+def emulated(spec: TargetSpec) -> Target:
+    """`spec` as the target of an emulator, which alone takes the records measured on one."""
+    real = target(spec)
+    return replace(Options.of(real), emulated=True).onto(real.export())
+
+
+def _with_libraries(base: Target, names: str | Iterable[str] | None) -> dict[str, Any]:
+    config = dict(base.export())
     if names is not None:
-        config = {key: value for key, value in config.items() if key != "libs"}
+        config.pop("libs", None)
         config |= {"libs": names} if (names := libraries.checked_names(names)) else {}
-    if tf32 and "cudnn" not in config.get("libs", ()):
-        raise Error("tf32 applies only to cuDNN.", 'Use the target "cuda" with libs=["cudnn"].')
-    if tf32 is not None:
-        others = [str(key) for key in config["keys"] if key != TF32]
-        config = {**config, "keys": others + [TF32] * tf32}
-    return Target({**config, "tag": ""})
+    return config
 
 
 def with_checked_libs(target: Target) -> Target:
@@ -121,7 +124,7 @@ def _resolve(spec: TargetSpec, device: int | str | None) -> Target:
     if isinstance(spec, Cpu):
         return _for_cpu(spec)
     if isinstance(spec, Gpu):
-        return _for_gpu(spec, Placement())
+        return _for_gpu(spec)
     if isinstance(spec, Mapping):
         return _from_config(dict(spec))
     if not isinstance(spec, str | os.PathLike):
@@ -132,7 +135,7 @@ def _resolve(spec: TargetSpec, device: int | str | None) -> Target:
     if name.lower() in PRESETS:
         return _for_cpu(PRESETS[name.lower()])
     if name.lower() in gpus.PRESETS:
-        return _for_gpu(gpus.PRESETS[name.lower()], Placement())
+        return _for_gpu(gpus.PRESETS[name.lower()])
     if name.lower().endswith(".toml"):
         return _for_cpu(cpu_file.read(Path(name)))
     if name.startswith("{"):
@@ -175,21 +178,11 @@ def _for_cpu(cpu: Cpu) -> Target:
         config["mattr"] = ["+neon"]
     if cpu.arch == "armv7":
         config["mfloat-abi"] = "hard"
-    return carrying(_from_config(config).export(), cpu)
+    return Options(cpu).onto(_from_config(config).export())
 
 
-def _is_preset(target: Target) -> bool:
-    return "gpu" in carried(target) and hardware(target).name in gpus.PRESETS
-
-
-def _for_gpu(gpu: Gpu, wishes: Placement, host: Target | None = None, config: Any = None) -> Target:
-    if host is not None and host.kind.name != "llvm":
-        raise Error("The host must be a CPU.", 'Give a name such as "host" or "rk3399".')
-    facts = gpu_targets.facts(gpu, wishes) | {"winograd": host is None or allows_winograd(host)}
-    settings = {"kind": "opencl", **(config or {}), "tag": ""}
-    settings |= {"max_num_threads": gpu.max_threads, "max_threads_per_block": gpu.max_threads}
-    settings["model"] = MODEL_PREFIX + json.dumps(facts, separators=(",", ":"))
-    return Target(settings if host is None else settings | {"host": host})
+def _for_gpu(gpu: Gpu) -> Target:
+    return Options(gpu=gpu).onto({"kind": "opencl"})
 
 
 def _host() -> Target:
@@ -203,4 +196,5 @@ def _host() -> Target:
         config["mattr"] = [f"-{name}" for name, flag in names.items() if flag in hidden]
     lanes, registers = vector_unit(cpu.arch, set(promised) - set(hidden))
     mcpu = config["mcpu"]
-    return carrying(config, replace(cpu, name=mcpu, mcpu=mcpu, lanes=lanes, registers=registers))
+    cpu = replace(cpu, name=mcpu, mcpu=mcpu, lanes=lanes, registers=registers)
+    return Options(cpu).onto(config)

@@ -1,8 +1,7 @@
 """What a TVM `Target` says of its hardware, its libraries and the user's wishes."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from tvm.target import Target, codegen
@@ -11,13 +10,9 @@ from tvm_ext.hardware import libraries, probe
 from tvm_ext.hardware.cpus import KIB, PRESETS, Cpu, architecture, vector_unit
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.targets import gpu_targets
-from tvm_ext.targets.gpu_targets import Placement
+from tvm_ext.targets.options import Options, Placement
 
 GPU_KINDS = gpu_targets.KINDS
-
-#: `Target` refuses keys that it does not know, so our facts travel as JSON in its "model".
-MODEL_PREFIX = "tvm_ext/1:"
-TF32 = "tf32"
 
 #: LLVM's names for the extensions that its code generator may use, and /proc/cpuinfo's.
 CPUINFO_NAMES = {
@@ -50,15 +45,28 @@ def host_arch(target: Target) -> str:
 
 def allows_tf32(target: Target) -> bool:
     """Whether the user asked for TF32."""
-    return TF32 in map(str, target.keys)
+    return Options.of(target).tf32
+
+
+def is_emulated(target: Target) -> bool:
+    """Whether `target` stands for an emulator."""
+    return Options.of(target).emulated
 
 
 def hardware(target: Target) -> Any:
-    """The `Cpu` or `Gpu` that a target carries, or else the one that its attributes imply."""
-    if facts := carried(target):
-        return Gpu(**facts["gpu"]) if "gpu" in facts else Cpu(**facts["cpu"])
-    if is_gpu(target):
-        return gpu_targets.implied(target)
+    """`gpu` for a GPU's target, and otherwise `cpu`. Which it is, only the caller knows."""
+    return gpu(target) if is_gpu(target) else cpu(target)
+
+
+def gpu(target: Target) -> Gpu:
+    """The device that a GPU's target carries, or else the one that its attributes imply."""
+    return Options.of(target).gpu or gpu_targets.implied(target)
+
+
+def cpu(target: Target) -> Cpu:
+    """The CPU that a CPU's target carries, or else the one that its attributes imply."""
+    if carried := Options.of(target).cpu:
+        return carried
     arch = _arch(target)
     mcpu = str(target.attrs.get("mcpu", "generic"))
     lanes, registers = vector_unit(arch, set(required_features(target)))
@@ -79,19 +87,20 @@ def is_gpu(target: Target) -> bool:
 
 def placement(target: Target) -> Placement:
     """Which device to use, and what to run on the host instead."""
-    return Placement.from_json(carried(target).get("placement", {}))
+    return Options.of(target).placement
 
 
 def host_of(gpu_target: Target) -> Target:
     """The CPU beside a GPU. It takes the GPU's channel block, so a copy never changes layout."""
     beside = gpu_target.host or Target("llvm")
-    cpu = replace(hardware(beside), lanes=hardware(gpu_target).lanes)
-    return carrying(beside.export(), cpu, allows_winograd(gpu_target))
+    blocked = replace(cpu(beside), lanes=gpu(gpu_target).lanes)
+    options = replace(Options.of(beside), cpu=blocked, winograd=allows_winograd(gpu_target))
+    return options.onto(beside.export())
 
 
 def allows_winograd(target: Target) -> bool:
     """False if the user switched Winograd off."""
-    return bool(carried(target).get("winograd", True))
+    return Options.of(target).winograd
 
 
 def is_portable(target: Target) -> bool:
@@ -99,7 +108,7 @@ def is_portable(target: Target) -> bool:
     return (
         target.kind.name == "llvm"
         and not {"mcpu", "mattr"} & set(target.attrs)
-        and hardware(target).arch == probe.host_arch()
+        and cpu(target).arch == probe.host_arch()
     )
 
 
@@ -120,25 +129,15 @@ def keys(target: Target) -> set[str]:
     found = {target.kind.name, *map(str, target.keys)}
     found |= {libraries.KEY_PREFIX + name for name in libs(target)}
     if target.kind.name == "llvm":
-        cpu = hardware(target)
-        found |= {"cpu", cpu.arch, cpu.name}
-        found |= {"arm", "arm_cpu"} if cpu.is_arm else {"x86"} if cpu.arch == "x86_64" else set()
+        chip = cpu(target)
+        found |= {"cpu", chip.arch, chip.name}
+        found |= {"arm", "arm_cpu"} if chip.is_arm else {"x86"} if chip.arch == "x86_64" else set()
     elif is_gpu(target):
-        gpu = hardware(target)
+        device = gpu(target)
         # The family "cpu" would draw in the strategies for LLVM.
-        found |= {"gpu", gpu.name, gpu.family} - {"cpu"}
+        found |= {"gpu", device.name, device.family} - {"cpu"}
     return found
 
 
 def _arch(target: Target) -> str:
     return architecture(str(target.attrs.get("mtriple", "")) or probe.host_arch())
-
-
-def carried(target: Target) -> dict[str, Any]:
-    model = str(target.attrs.get("model", ""))
-    return json.loads(model.removeprefix(MODEL_PREFIX)) if model.startswith(MODEL_PREFIX) else {}
-
-
-def carrying(config: Mapping[str, Any], cpu: Cpu, winograd: bool = True) -> Target:
-    facts = json.dumps({"cpu": asdict(cpu), "winograd": winograd}, separators=(",", ":"))
-    return Target({**config, "tag": "", "num-cores": cpu.cores, "model": MODEL_PREFIX + facts})

@@ -1,8 +1,6 @@
-"""What a GPU's target carries: the device, the CPU beside it, and what must run where."""
+"""This machine's GPUs, and the one that a target without a description implies."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import tvm
 from tvm.target import Target
@@ -18,33 +16,6 @@ NATIVE_KINDS = KINDS[1:]
 _EXAMPLES = {"cuda": '"arch": "sm_90"', "rocm": '"mcpu": "gfx90a"'}
 
 
-@dataclass(frozen=True)
-class Placement:
-    """`on_host` names ops and layers; `strict` refuses any other that the device cannot run."""
-
-    device: int | str | None = None
-    on_host: tuple[str, ...] = ()
-    strict: bool = False
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Placement":
-        """The inverse of `asdict`."""
-        return cls(**{**stored, "on_host": tuple(stored.get("on_host", ()))})
-
-    def updated(
-        self, device: int | str | None, on_host: str | Iterable[str] | None, strict: bool | None
-    ) -> "Placement":
-        """This placement, with whichever of the fields are given."""
-        names: Any = [on_host] if isinstance(on_host, str) else on_host
-        if names is not None:
-            names = list(names) if isinstance(names, Iterable) else [names]
-            names = tuple(getattr(each, "name", each) for each in names)
-            if not all(isinstance(name, str) for name in names):
-                raise Error(f"on_host is {on_host!r}.", 'Give ops or layers, such as ["resize"].')
-        given: dict[str, Any] = {"device": device, "on_host": names, "strict": strict}
-        return replace(self, **{name: value for name, value in given.items() if value is not None})
-
-
 def has(kind: str) -> bool:
     """Whether this machine has a CUDA or ROCm device that TVM can use."""
     return bool(tvm.device(kind, 0).exist)
@@ -56,7 +27,7 @@ def handle(kind: str, which: int | str | None) -> tvm.runtime.Device:
         from tvm_ext.targets import opencl_devices as opencl
 
         return opencl.device(which)
-    found: list[Any] = []
+    found: list[tvm.runtime.Device] = []
     while tvm.device(kind, len(found)).exist:
         found.append(tvm.device(kind, len(found)))
     if not found:
@@ -83,7 +54,7 @@ def local(kind: str, which: int | str | None) -> Gpu:
     return opencl.devices()[device.index]
 
 
-def settings(kind: str, which: int | str | None) -> dict[str, Any]:
+def settings(kind: str, which: int | str | None) -> dict[str, str]:
     """TVM's target for one of this machine's CUDA or ROCm devices."""
     device = handle(kind, which)
     if kind == "cuda":
@@ -109,8 +80,3 @@ def implied(target: Target) -> Gpu:
         max_threads=min(gpu.max_threads, int(target.attrs["max_num_threads"])),
         local_memory=min(gpu.local_memory, int(target.attrs["max_shared_memory_per_block"])),
     )
-
-
-def facts(gpu: Gpu, placement: Placement) -> dict[str, Any]:
-    """What to carry, as plain data."""
-    return {"gpu": asdict(gpu), "placement": asdict(placement)}
