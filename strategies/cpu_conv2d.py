@@ -14,7 +14,7 @@ from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
 from tvm_ext.schedules.cpu import conv2d_transposed as transposed
-from tvm_ext.schedules.cpu import direct_plan
+from tvm_ext.schedules.cpu import direct_tiling
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
 from tvm_ext.workloads import Chain, Conv2D
@@ -74,7 +74,7 @@ def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
     }
     if not costs:
         return None
-    costs[None] = direct_plan.cost(cpu, conv, direct_plan.best_plan(cpu, conv))
+    costs[None] = direct_tiling.cost(cpu, conv, direct_tiling.best_tiling(cpu, conv))
     return min(costs, key=costs.__getitem__)
 
 

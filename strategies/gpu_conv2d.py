@@ -11,7 +11,7 @@ from tvm_ext.kernels.registry import OpStrategy, register_strategy
 from tvm_ext.schedules.gpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.gpu import conv2d_direct as direct
 from tvm_ext.schedules.gpu import conv2d_transposed as transposed
-from tvm_ext.schedules.gpu import gemm_plan
+from tvm_ext.schedules.gpu import gemm_tiling
 from tvm_ext.schedules.gpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
 from tvm_ext.workloads import Conv2D
@@ -56,7 +56,7 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
 @functools.lru_cache(maxsize=1024)
 def _fastest_winograd(gpu: Gpu, conv: Conv2D) -> str | None:
     """The transform that the cost model prefers, if it prefers one to the direct algorithm."""
-    sizes = direct.product_of(gpu, conv)
-    costs: dict[str | None, float] = {None: gemm_plan.least_cost(gpu, sizes)}
+    sizes = direct.gemm_of(gpu, conv)
+    costs: dict[str | None, float] = {None: gemm_tiling.least_cost(gpu, sizes)}
     costs |= {name: winograd.cost(gpu, conv) for name, winograd in _WINOGRADS.items()}
     return min(costs, key=costs.__getitem__)

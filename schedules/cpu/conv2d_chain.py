@@ -19,8 +19,11 @@ from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
-from tvm_ext.schedules.cpu import direct_plan, loops, padding, tiles
-from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
+from tvm_ext.schedules.cpu import direct_tiling, loops, padding, tiles
+from tvm_ext.schedules.cpu.direct_tiling import DirectTiling
+from tvm_ext.schedules.cpu.tiles import FAR_COST, ceil_div
+from tvm_ext.schedules.instruction_sets import microkernel
+from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.workloads import Chain, Conv2D
 
 VERSION = 1
@@ -68,11 +71,13 @@ def _tiles(cpu: Cpu, conv: Conv2D) -> list[Tile]:
     whole = {
         tile
         for depth in tiles.divisors(blocks)
-        for tile in tiles.candidates(cpu, width, depth)
+        for tile in tiles.candidates(microkernel(cpu), width, depth)
         if blocks % tile.blocks == 0
     }
-    whole = whole or set(tiles.candidates(cpu, width, 1))
-    return sorted(whole, key=lambda tile: (tiles.row_cost(cpu, tile, width, blocks), tile))[:4]
+    whole = whole or set(tiles.candidates(microkernel(cpu), width, 1))
+    return sorted(
+        whole, key=lambda tile: (tiles.row_cost(microkernel(cpu), tile, width, blocks), tile)
+    )[:4]
 
 
 def _row_cost(cpu: Cpu, conv: Conv2D | None) -> float:
@@ -82,7 +87,7 @@ def _row_cost(cpu: Cpu, conv: Conv2D | None) -> float:
     width, blocks = conv.out_shape[3], ceil_div(conv.out_channels, cpu.lanes)
     if conv.groups > 1:
         return width * blocks * (math.prod(conv.kernel) + 3)
-    return conv.in_channels * tiles.row_cost(cpu, _tiles(cpu, conv)[0], width, blocks)
+    return conv.in_channels * tiles.row_cost(microkernel(cpu), _tiles(cpu, conv)[0], width, blocks)
 
 
 def _traffic(cpu: Cpu, conv: Conv2D) -> float:
@@ -91,7 +96,7 @@ def _traffic(cpu: Cpu, conv: Conv2D) -> float:
     vectors = batch * ceil_div(channels, cpu.lanes) * height * width / cpu.cores
     if vectors * cpu.vector_bytes > tiles.LAST_CACHE_IN_L2S * cpu.l2:
         # Each line is read from memory before it is written, and once more afterwards.
-        return vectors * 3 * tiles.microkernel(cpu).memory_cost(cpu)
+        return vectors * 3 * microkernel(cpu).memory_cost
     # Even a small tensor reuses memory whose cache lines other cores still hold.
     near = vectors * cpu.vector_bytes <= cpu.l2 / 4
     return vectors * FAR_COST * (1 if near else 2) + _LAUNCH_COST
@@ -122,7 +127,7 @@ def _cost(cpu: Cpu, links: Links, band_rows: int) -> float:
     panels = 1 if project else blocks // panel
     work = loops.waves(batch * bands * panels, cpu) * band / panels
     shared = min(cpu.cores / min(batch * bands, cpu.cores), panels)
-    return tiles.with_weights(cpu, work, weights / shared)
+    return tiles.with_weights(microkernel(cpu), work, weights / shared)
 
 
 def _default_band(cpu: Cpu, links: Links) -> int:
@@ -138,12 +143,14 @@ def saving(cpu: Cpu, chain: Chain) -> float:
     apart = sum(_traffic(cpu, link) for link in chain.links[:-1])
     for link in chain.links:
         work = link.out_shape[0] * link.out_shape[2] * _row_cost(cpu, link) / cpu.cores
-        apart += tiles.with_weights(cpu, work, math.prod(link.weight_shape) / cpu.lanes / cpu.cores)
+        apart += tiles.with_weights(
+            microkernel(cpu), work, math.prod(link.weight_shape) / cpu.lanes / cpu.cores
+        )
     return apart - _cost(cpu, links, _default_band(cpu, links))
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChainTiling:
     """The links, the output rows of a band, and each link's register tile."""
 
     links: Links
@@ -154,8 +161,8 @@ class Plan:
     prefetch: bool
 
 
-def choose(cfg: Config, chain: Chain) -> Plan:
-    """Define the knobs, and return the plan that they describe."""
+def choose(cfg: Config, chain: Chain) -> ChainTiling:
+    """Define the knobs, and return the tiling that they describe."""
     cpu = cfg.hardware
     links = roles(cpu, chain)
     assert links is not None
@@ -164,31 +171,33 @@ def choose(cfg: Config, chain: Chain) -> Plan:
         return Tile(*cfg.define_knob(name, _tiles(cpu, conv))) if conv else Tile(1, 1)
 
     heights = tiles.divisors(links.middle.out_shape[2])
-    return Plan(
+    return ChainTiling(
         links,
         cfg.define_knob("band_rows", heights, _default_band(cpu, links)),
         tile("expand", links.expand),
         depthwise.default_pixels(cpu, links.middle),
         tile("project", links.project),
-        tiles.define_prefetch(cfg, direct_plan.pixels_per_weight(links.middle)),
+        tiles.define_prefetch(
+            cfg, microkernel(cfg.hardware), direct_tiling.pixels_per_weight(links.middle)
+        ),
     )
 
 
 def pack(cfg: Config, chain: Chain, weights: Sequence[Any]) -> list[Any]:
     """Each link's weights, as its own template packs them."""
-    plan = choose(cfg, chain)
+    tiling = choose(cfg, chain)
     packed = []
     for position, (link, weight) in enumerate(zip(chain.links, weights, strict=True)):
-        if link is plan.links.middle:
+        if link is tiling.links.middle:
             packed.append(depthwise.pack(cfg, link, weight))
         else:
-            tile = plan.project if position else plan.expand
-            packed.append(direct.pack_for(cfg.hardware, link, direct_plan.Plan(tile, 1, 1), weight))
+            tile = tiling.project if position else tiling.expand
+            packed.append(direct.pack_for(cfg.hardware, link, DirectTiling(tile, 1, 1), weight))
     return packed
 
 
-def _middle_stage(plan: Plan) -> str:
-    return "depthwise" if plan.links.project else "out"
+def _middle_stage(tiling: ChainTiling) -> str:
+    return "depthwise" if tiling.links.project else "out"
 
 
 def _with_border_rows(expand: Conv2D, middle: Conv2D) -> Conv2D:
@@ -202,69 +211,69 @@ def _with_border_rows(expand: Conv2D, middle: Conv2D) -> Conv2D:
 
 def compute(cfg: Config, chain: Chain, data: te.Tensor, *rest: te.Tensor) -> te.Tensor:
     """The stages "expanded", "depthwise" and "out", as far as there are links for them."""
-    plan, cpu, remaining = choose(cfg, chain), cfg.hardware, iter(rest)
-    expand, middle, project = plan.links.expand, plan.links.middle, plan.links.project
+    tiling, cpu, remaining = choose(cfg, chain), cfg.hardware, iter(rest)
+    expand, middle, project = tiling.links.expand, tiling.links.middle, tiling.links.project
 
     def tensors(link: Conv2D) -> list[te.Tensor]:
         return [next(remaining) for _ in range(1 + sum(s.takes_operand for s in link.epilogue))]
 
     if expand:
-        tiling, tall = direct_plan.Plan(plan.expand, 1, 1), _with_border_rows(expand, middle)
-        expanded = direct.compute_for(cpu, tall, tiling, data, *tensors(expand), name="expanded")
+        by_rows, tall = DirectTiling(tiling.expand, 1, 1), _with_border_rows(expand, middle)
+        expanded = direct.compute_for(cpu, tall, by_rows, data, *tensors(expand), name="expanded")
         data = lambda n, c, y, x, lane: expanded[n, c, y + middle.padding[0], x, lane]  # noqa: E731
-    stage = _middle_stage(plan)
-    data = depthwise.compute_for(cpu, middle, plan.pixels, data, *tensors(middle), name=stage)
+    stage = _middle_stage(tiling)
+    data = depthwise.compute_for(cpu, middle, tiling.pixels, data, *tensors(middle), name=stage)
     if project:
-        tiling = direct_plan.Plan(plan.project, 1, 1)
-        data = direct.compute_for(cpu, project, tiling, data, *tensors(project))
+        by_rows = DirectTiling(tiling.project, 1, 1)
+        data = direct.compute_for(cpu, project, by_rows, data, *tensors(project))
     return data
 
 
-def _fetch_next_band(sch: s_tir.Schedule, cpu: Cpu, plan: Plan, col: Any) -> None:
+def _fetch_next_band(sch: s_tir.Schedule, cpu: Cpu, tiling: ChainTiling, col: Any) -> None:
     """Each depthwise tile fetches the input rows that the tile a band below it will add."""
-    middle = plan.links.middle
+    middle = tiling.links.middle
     down, across = middle.strides
-    end = plan.band_rows * down + middle.window[0]
+    end = tiling.band_rows * down + middle.window[0]
     rows = range(end - min(down, middle.window[0]), end)
     starts = [row * middle.shape[3] * cpu.vector_bytes for row in rows]
-    hints.look_ahead(sch, "data", col, starts, plan.pixels * across * cpu.vector_bytes)
+    hints.look_ahead(sch, hints.INPUT, col, starts, tiling.pixels * across * cpu.vector_bytes)
 
 
 def schedule(cfg: Config, chain: Chain, sch: s_tir.Schedule) -> None:
     """Bands across the cores. Within one, each panel is expanded and filtered at once."""
-    plan, cpu = choose(cfg, chain), cfg.hardware
-    expand, middle, project = plan.links.expand, plan.links.middle, plan.links.project
+    tiling, cpu = choose(cfg, chain), cfg.hardware
+    expand, middle, project = tiling.links.expand, tiling.links.middle, tiling.links.project
     work = chain.flops / 2 / cpu.lanes
 
     image, block, row, _, _ = sch.get_loops("out")
-    panel, block = sch.split(block, [None, (plan.project if project else plan.expand).blocks])
-    band, row = sch.split(row, [None, plan.band_rows])
+    panel, block = sch.split(block, [None, (tiling.project if project else tiling.expand).blocks])
+    band, row = sch.split(row, [None, tiling.band_rows])
     if project:
         sch.reorder(image, band, panel, row, block)
         task = loops.spread(sch, [image, band], work)
-        project_col, project_panel = direct.split_row(sch, plan.project, "out", block, row), panel
-        panel, _ = sch.split(loops.place(sch, "depthwise", task)[1], [None, plan.expand.blocks])
+        project_col, project_panel = direct.split_row(sch, tiling.project, "out", block, row), panel
+        panel, _ = sch.split(loops.place(sch, "depthwise", task)[1], [None, tiling.expand.blocks])
     else:
         sch.reorder(image, band, panel, block, row)
         panel = loops.spread(sch, [image, band, panel], work)
-    middle_col = depthwise.split_row(sch, plan.pixels, _middle_stage(plan))
+    middle_col = depthwise.split_row(sch, tiling.pixels, _middle_stage(tiling))
 
     if expand:
         _, block, row, _, _ = loops.place(sch, "expanded", panel)
         sch.reorder(row, block)
-        col = direct.split_row(sch, plan.expand, "expanded", block, row)
+        col = direct.split_row(sch, tiling.expand, "expanded", block, row)
         direct.look_ahead(sch, cpu, expand, "expanded")
         step = direct.finish_row(sch, cpu, expand, col, "expanded")
         if padding.is_needed(_with_border_rows(expand, middle)):
             sch.compute_inline("padded")
             hints.skip_border(sch, row)
-        if plan.prefetch:
-            hints.prefetch(sch, "weight", panel, step)
-    elif tiles.microkernel(cpu).LOOKS_AHEAD:
-        _fetch_next_band(sch, cpu, plan, middle_col)
-    depthwise.finish_row(sch, middle, middle_col, _middle_stage(plan))
+        if tiling.prefetch:
+            hints.prefetch(sch, hints.WEIGHTS, panel, step)
+    elif microkernel(cpu).free_prefetch:
+        _fetch_next_band(sch, cpu, tiling, middle_col)
+    depthwise.finish_row(sch, middle, middle_col, _middle_stage(tiling))
     if project:
         step = direct.finish_row(sch, cpu, project, project_col, "out")
-        if plan.prefetch:
+        if tiling.prefetch:
             own = 2 + sum(each.takes_operand for each in project.epilogue)
-            hints.prefetch(sch, sch.mod["main"].params[-own].name, project_panel, step)
+            hints.prefetch(sch, len(sch.mod["main"].params) - own, project_panel, step)

@@ -26,7 +26,7 @@ _MAX_UNROLLED_TAPS = 9
 
 
 @dataclass(frozen=True)
-class Plan:
+class DepthwiseTiling:
     """The pixels of a register tile, and the output rows of a band."""
 
     pixels: int
@@ -63,11 +63,11 @@ def default_band(cpu: Cpu, conv: Conv2D) -> int:
     return min(tiles.divisors(height), key=cost)
 
 
-def choose(cfg: Config, conv: Conv2D) -> Plan:
-    """Define the knobs, and return the plan that they describe."""
+def choose(cfg: Config, conv: Conv2D) -> DepthwiseTiling:
+    """Define the knobs, and return the tiling that they describe."""
     cpu, (height, width) = cfg.hardware, conv.out_shape[2:]
     widths = range(1, min(cpu.registers // 2, width) + 1)
-    return Plan(
+    return DepthwiseTiling(
         cfg.define_knob("pixels", widths, default_pixels(cpu, conv)),
         cfg.define_knob("band_rows", tiles.divisors(height), default_band(cpu, conv)),
     )
@@ -165,13 +165,13 @@ def finish_row(sch: s_tir.Schedule, conv: Conv2D, col: Any, name: str = "out") -
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """A task is one block of channels by a band of rows."""
-    plan, cpu = choose(cfg, conv), cfg.hardware
+    tiling, cpu = choose(cfg, conv), cfg.hardware
     image, block, row, _, _ = sch.get_loops("out")
-    bands = conv.out_shape[2] // plan.band_rows
-    stretch, band, row = sch.split(row, [math.gcd(bands, cpu.cores), None, plan.band_rows])
+    bands = conv.out_shape[2] // tiling.band_rows
+    stretch, band, row = sch.split(row, [math.gcd(bands, cpu.cores), None, tiling.band_rows])
     sch.reorder(image, stretch, block, band)
     task = loops.spread(sch, [image, stretch, block, band], conv.flops / 2 / cpu.lanes)
-    col = split_row(sch, plan.pixels)
+    col = split_row(sch, tiling.pixels)
     if not is_depthwise(conv):
         sch.vectorize(loops.place(sch, "gathered", task)[-1])
     finish_row(sch, conv, col)

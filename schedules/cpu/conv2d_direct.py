@@ -13,8 +13,10 @@ from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops, padding, tiles
-from tvm_ext.schedules.cpu.direct_plan import Plan, choose, out_blocks
-from tvm_ext.schedules.cpu.tiles import Tile, ceil_div
+from tvm_ext.schedules.cpu.direct_tiling import DirectTiling, choose, out_blocks
+from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.schedules.instruction_sets import microkernel
+from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
@@ -32,10 +34,12 @@ def _chunk(cpu: Cpu, conv: Conv2D, blocked: bool) -> int:
     return tiles.channel_chunk(cpu, conv.weight_shape[1]) if blocked else 1
 
 
-def pack_for(cpu: Cpu, conv: Conv2D, plan: Plan, weight: Any, blocked: bool = True) -> Any:
+def pack_for(
+    cpu: Cpu, conv: Conv2D, tiling: DirectTiling, weight: Any, blocked: bool = True
+) -> Any:
     """The weights as (panel, chunk, tap_y, tap_x, channel in the chunk, block, lane)."""
     chunked = weight.reshape(conv.out_channels, -1, _chunk(cpu, conv, blocked), *conv.kernel)
-    return tiles.pack_panels(chunked.transpose(0, 1, 3, 4, 2), plan.tile, cpu.lanes)
+    return microkernel(cpu).pack(chunked.transpose(0, 1, 3, 4, 2), tiling.tile)
 
 
 def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
@@ -51,7 +55,7 @@ def pack_first_layer(cfg: Config, conv: Conv2D, weight: Any) -> Any:
 def compute_for(
     cpu: Cpu,
     conv: Conv2D,
-    plan: Plan,
+    tiling: DirectTiling,
     data: te.Tensor,
     weight: te.Tensor,
     *operands: te.Tensor,
@@ -59,7 +63,7 @@ def compute_for(
 ) -> te.Tensor:
     """The stages "padded", "conv" (the sums) and `name` (the epilogue)."""
     batch, _, height, width = conv.out_shape
-    lanes, tile = cpu.lanes, plan.tile
+    lanes, tile = cpu.lanes, tiling.tile
     source, start = padding.padded(conv, data), tiles.Start.of(conv.epilogue, operands)
     panels, chunks, *_, chunk_size, _, _ = map(int, weight.shape)
     chunk = te.reduce_axis((0, chunks), "chunk")
@@ -82,7 +86,7 @@ def compute_for(
         return start.sum(value * factor, [chunk, tap_y, tap_x, within], block, lane, lanes)
 
     # Unused sums vanish from registers, but not from memory.
-    columns = width if plan.slabs > 1 else ceil_div(width, tile.pixels) * tile.pixels
+    columns = width if tiling.slabs > 1 else ceil_div(width, tile.pixels) * tile.pixels
     shape = (batch, panels * tile.blocks, height, columns, lanes)
     sums = te.compute(shape, product, tiles.sums_of(name))
 
@@ -118,9 +122,9 @@ def look_ahead(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, name: str) -> None:
     *_, pixel, _, chunk, _, _, within = sch.get_loops(tiles.sums_of(name))
     one_run = conv.kernel == conv.strides == (1, 1)
     hops = loops.extent(sch, chunk) >= _MANY_PLANES and loops.extent(sch, within) == cpu.lanes
-    if one_run and hops and tiles.microkernel(cpu).LOOKS_AHEAD:
+    if one_run and hops and microkernel(cpu).free_prefetch:
         run = loops.extent(sch, pixel) * cpu.vector_bytes
-        hints.look_ahead(sch, "data", chunk, [run], run)
+        hints.look_ahead(sch, hints.INPUT, chunk, [run], run)
 
 
 def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: Any, name: str) -> Any:
@@ -134,45 +138,58 @@ def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: Any, name: str)
         # Were the row of taps innermost, LLVM would keep the pixels that they share, and spill.
         reduction = [tap_x, chunk, tap_y, within]
     side_by_side = loops.extent(sch, within) > 1
-    return tiles.schedule_tile(sch, cpu, sums, (pixel, block, lane), reduction, side_by_side)
+    return tiles.schedule_tile(
+        sch, microkernel(cpu), sums, (pixel, block, lane), reduction, side_by_side
+    )
 
 
 def schedule_for(
-    sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, plan: Plan, name: str = "out"
+    sch: s_tir.Schedule,
+    cpu: Cpu,
+    conv: Conv2D,
+    tiling: DirectTiling,
+    name: str = "out",
+    copy: str | None = None,
 ) -> None:
-    """Schedule the stages of `compute_for`."""
-    panels = ceil_div(out_blocks(cpu, conv), plan.tile.blocks)
+    """Schedule the stages of `compute_for`, and the stage `copy` if one makes their input."""
+    panels = ceil_div(out_blocks(cpu, conv), tiling.tile.blocks)
     image, block, row, _, _ = sch.get_loops(name)
-    part, panel, block = sch.split(block, [plan.parts, panels // plan.parts, plan.tile.blocks])
-    band, row = sch.split(row, [None, plan.band_rows])
+    part, panel, block = sch.split(
+        block, [tiling.parts, panels // tiling.parts, tiling.tile.blocks]
+    )
+    band, row = sch.split(row, [None, tiling.band_rows])
     sch.reorder(part, image, band, panel, row, block)
     task = loops.spread(sch, [part, image, band], conv.flops / 2 / cpu.lanes)
-    if plan.slabs > 1:
+    if tiling.slabs > 1:
         sch.reorder(block, row)
         sch.vectorize(sch.get_loops(name)[-1])
         loops.place(sch, tiles.sums_of(name), panel)
         padding.schedule(sch, conv, task)
-        piece, step = _sum_in_slabs(sch, cpu, plan, tiles.sums_of(name))
+        piece, step = _sum_in_slabs(sch, cpu, tiling, tiles.sums_of(name))
     else:
-        col = split_row(sch, plan.tile, name, block, row)
+        col = split_row(sch, tiling.tile, name, block, row)
         padding.schedule(sch, conv, task)
-        if loops.has_block(sch, "sampled"):
-            sch.vectorize(loops.place(sch, "sampled", task)[-1])
+        if copy:
+            sch.vectorize(loops.place(sch, copy, task)[-1])
         look_ahead(sch, cpu, conv, name)
         piece, step = panel, finish_row(sch, cpu, conv, col, name)
-    if plan.prefetch:
-        hints.prefetch(sch, "weight", piece, step)
+    if tiling.prefetch:
+        hints.prefetch(sch, hints.WEIGHTS, piece, step)
 
 
-def _sum_in_slabs(sch: s_tir.Schedule, cpu: Cpu, plan: Plan, sums: str) -> tuple[Any, Any]:
+def _sum_in_slabs(
+    sch: s_tir.Schedule, cpu: Cpu, tiling: DirectTiling, sums: str
+) -> tuple[Any, Any]:
     """Run each slab of a panel over the whole band. Returns the slabs' loop and the inner loop."""
     *_, block, row, col, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
-    tail = loops.extent(sch, col) % plan.tile.pixels
-    slab, chunk = sch.split(chunk, [plan.slabs, None])
-    col, pixel = sch.split(col, [None, plan.tile.pixels])
+    tail = loops.extent(sch, col) % tiling.tile.pixels
+    slab, chunk = sch.split(chunk, [tiling.slabs, None])
+    col, pixel = sch.split(col, [None, tiling.tile.pixels])
     tile, reduction = (pixel, block, lane), [chunk, tap_y, tap_x, within]
     sch.reorder(slab, row, col, *tile, *reduction)
-    step = tiles.schedule_tile(sch, cpu, sch.get_sblock(sums), tile, reduction, start=slab)
+    step = tiles.schedule_tile(
+        sch, microkernel(cpu), sch.get_sblock(sums), tile, reduction, start=slab
+    )
     hints.peel(sch, col, last=int(tail > 0))
     return slab, step
 

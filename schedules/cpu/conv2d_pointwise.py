@@ -14,8 +14,10 @@ from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import conv2d_direct as direct
-from tvm_ext.schedules.cpu import direct_plan, tiles
-from tvm_ext.schedules.cpu.tiles import Tile
+from tvm_ext.schedules.cpu import direct_tiling, tiles
+from tvm_ext.schedules.cpu.direct_tiling import DirectTiling
+from tvm_ext.schedules.instruction_sets import microkernel
+from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
@@ -32,32 +34,36 @@ def _in_rows(conv: Conv2D, length: int) -> Conv2D:
 
 
 @functools.lru_cache(maxsize=256)
-def _ranked(cpu: Cpu, conv: Conv2D) -> list[tuple[int, direct_plan.Plan]]:
-    """Row lengths with their plans, the cheapest first. A band is one row."""
+def _ranked(cpu: Cpu, conv: Conv2D) -> list[tuple[int, DirectTiling]]:
+    """Row lengths with their tilings, the cheapest first. A band is one row."""
     scored = []
     for length in tiles.divisors(math.prod(conv.out_shape[2:])):
         cut = _in_rows(conv, length)
-        for tile in direct_plan.tile_candidates(cpu, cut):
+        for tile in direct_tiling.tile_candidates(cpu, cut):
             panels = tiles.ceil_div(conv.out_channels, cpu.lanes * tile.blocks)
             for parts in tiles.divisors(panels):
                 if parts <= 4 * cpu.cores:
-                    plan = direct_plan.Plan(tile, 1, parts)
-                    scored.append((direct_plan.cost(cpu, cut, plan), length, plan))
+                    tiling = DirectTiling(tile, 1, parts)
+                    scored.append((direct_tiling.cost(cpu, cut, tiling), length, tiling))
     scored.sort(key=lambda entry: entry[0])
-    return [(length, plan) for cost, length, plan in scored if cost <= 1.25 * scored[0][0]]
+    return [(length, tiling) for cost, length, tiling in scored if cost <= 1.25 * scored[0][0]]
 
 
-def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, direct_plan.Plan]:
-    """Define the knobs. Returns the same convolution in rows of the chosen length, and its plan."""
+def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, DirectTiling]:
+    """Define the knobs. Returns the convolution in rows of the chosen length, and its tiling."""
     ranked = _ranked(cfg.hardware, conv)
-    tile = Tile(*cfg.define_knob("tile", list(dict.fromkeys(plan.tile for _, plan in ranked))[:12]))
-    length, plan = next(entry for entry in ranked if entry[1].tile == tile)
+    tile = Tile(
+        *cfg.define_knob("tile", list(dict.fromkeys(tiling.tile for _, tiling in ranked))[:12])
+    )
+    length, tiling = next(entry for entry in ranked if entry[1].tile == tile)
     length = cfg.define_knob("band_pixels", sorted({entry[0] for entry in ranked}), length)
     blocks = tiles.ceil_div(conv.out_channels, cfg.hardware.lanes)
-    parts = direct_plan.define_parts(cfg, blocks, tile, plan.parts)
-    prefetch = tiles.define_prefetch(cfg, direct_plan.pixels_per_weight(conv))
+    parts = direct_tiling.define_parts(cfg, blocks, tile, tiling.parts)
+    prefetch = tiles.define_prefetch(
+        cfg, microkernel(cfg.hardware), direct_tiling.pixels_per_weight(conv)
+    )
     tile = Tile(min(tile.pixels, length), tile.blocks)
-    return _in_rows(conv, length), direct_plan.Plan(tile, 1, parts, prefetch)
+    return _in_rows(conv, length), DirectTiling(tile, 1, parts, prefetch)
 
 
 def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
@@ -67,7 +73,7 @@ def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
 
 def compute(cfg: Config, conv: Conv2D, data: te.Tensor, *others: te.Tensor) -> te.Tensor:
     """The direct convolution of the re-cut image."""
-    cut, plan = choose(cfg, conv)
+    cut, tiling = choose(cfg, conv)
 
     def recut(tensor: te.Tensor) -> te.Tensor:
         if len(tensor.shape) != 5:
@@ -83,9 +89,10 @@ def compute(cfg: Config, conv: Conv2D, data: te.Tensor, *others: te.Tensor) -> t
         source = recut(data)
     else:
         source = te.compute((*data.shape[:2], *cut.shape[2:], data.shape[4]), sample, "sampled")
-    return direct.compute_for(cfg.hardware, cut, plan, source, *map(recut, others))
+    return direct.compute_for(cfg.hardware, cut, tiling, source, *map(recut, others))
 
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The direct schedule of the re-cut image."""
-    direct.schedule_for(sch, cfg.hardware, *choose(cfg, conv))
+    copy = None if conv.strides == (1, 1) else "sampled"
+    direct.schedule_for(sch, cfg.hardware, *choose(cfg, conv), copy=copy)

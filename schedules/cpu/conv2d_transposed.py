@@ -17,7 +17,7 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
-from tvm_ext.schedules.cpu import direct_plan, loops
+from tvm_ext.schedules.cpu import direct_tiling, loops
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.workloads import Conv2D
 
@@ -73,7 +73,7 @@ def compute_phases(
     cpu, (stride_y, stride_x) = cfg.hardware, conv.strides
     inner = _phase_conv(conv, cpu.lanes)
     phases = direct.compute_for(
-        cpu, inner, direct_plan.choose(cfg, inner), data, weight, name="phases"
+        cpu, inner, direct_tiling.choose(cfg, inner), data, weight, name="phases"
     )
 
     def interleave(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
@@ -90,7 +90,7 @@ def compute_phases(
 def schedule_phases(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The direct schedule, then a threaded copy."""
     inner = _phase_conv(conv, cfg.hardware.lanes)
-    direct.schedule_for(sch, cfg.hardware, inner, direct_plan.choose(cfg, inner), name="phases")
+    direct.schedule_for(sch, cfg.hardware, inner, direct_tiling.choose(cfg, inner), name="phases")
     _schedule_copy(sch, "out")
 
 

@@ -17,8 +17,10 @@ from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import BLOCKED, physical_shape
 from tvm_ext.kernels.lowering import hints
-from tvm_ext.schedules.cpu import direct_plan, loops, padding, tiles
-from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
+from tvm_ext.schedules.cpu import direct_tiling, loops, padding, tiles
+from tvm_ext.schedules.cpu.tiles import FAR_COST, ceil_div
+from tvm_ext.schedules.instruction_sets import microkernel
+from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.schedules.winograd import Transform, pick
 from tvm_ext.workloads import Conv2D
 
@@ -29,7 +31,7 @@ _SPILLED_SLOWDOWN = 1 / 3
 
 
 @dataclass(frozen=True)
-class Plan:
+class PatchTiling:
     """The register tile, the rows and columns of tiles in a patch, and the parts of channels."""
 
     tile: Tile
@@ -55,62 +57,68 @@ class Winograd:
         side = self.transform.outputs
         return ceil_div(height, side * patch[0]), ceil_div(width, side * patch[1])
 
-    def cost(self, cpu: Cpu, conv: Conv2D, plan: Plan) -> float:
+    def cost(self, cpu: Cpu, conv: Conv2D, tiling: PatchTiling) -> float:
         """The busiest core's time, in FMA issue slots."""
         size, side = self.transform.size, self.transform.outputs
-        rows, cols = self._grid(conv, plan.patch)
-        count = plan.patch[0] * plan.patch[1]
-        panels = ceil_div(conv.out_channels, cpu.lanes * plan.tile.blocks) // plan.parts
-        blocks, in_blocks = panels * plan.tile.blocks, ceil_div(conv.in_channels, cpu.lanes)
-        waves = loops.waves(conv.shape[0] * rows * cols * plan.parts, cpu)
+        rows, cols = self._grid(conv, tiling.patch)
+        count = tiling.patch[0] * tiling.patch[1]
+        panels = ceil_div(conv.out_channels, cpu.lanes * tiling.tile.blocks) // tiling.parts
+        blocks, in_blocks = panels * tiling.tile.blocks, ceil_div(conv.in_channels, cpu.lanes)
+        waves = loops.waves(conv.shape[0] * rows * cols * tiling.parts, cpu)
 
-        products = size**2 * conv.in_channels * tiles.row_cost(cpu, plan.tile, count, blocks)
+        products = (
+            size**2
+            * conv.in_channels
+            * tiles.row_cost(microkernel(cpu), tiling.tile, count, blocks)
+        )
         # Each value of a transform is stored and loaded twice, besides its arithmetic.
         transforms = count * size**2 * (in_blocks * (6 + size / 2) + blocks * (4 + size / 2))
-        halo = (plan.patch[0] * side + size - side) * (plan.patch[1] * side + size - side)
+        halo = (tiling.patch[0] * side + size - side) * (tiling.patch[1] * side + size - side)
         inputs = in_blocks * halo * FAR_COST / 2
-        scratch = size**2 * count * (in_blocks + plan.tile.blocks) * cpu.vector_bytes
+        scratch = size**2 * count * (in_blocks + tiling.tile.blocks) * cpu.vector_bytes
         # A spectrum that has left L2 slows the products by a share that the tile hardly changes.
         spills = 0 if scratch <= cpu.l2 * 0.6 else _SPILLED_SLOWDOWN * products
         weights = size**2 * conv.in_channels * blocks
         stay = weights * cpu.vector_bytes + scratch <= cpu.l2 * 0.8
         # The first pass over the weights finds them in memory. Later ones find them in the last
         # cache, unless they are too large for the part of it that a layer can count on.
-        own_parts = ceil_div(plan.parts, cpu.cores)
+        own_parts = ceil_div(tiling.parts, cpu.cores)
         again = 0 if stay else (waves - own_parts) * weights
-        evicted = weights * plan.parts * cpu.vector_bytes > tiles.LAST_CACHE_IN_L2S * cpu.l2
+        evicted = weights * tiling.parts * cpu.vector_bytes > tiles.LAST_CACHE_IN_L2S * cpu.l2
         work = waves * (products + transforms + inputs + spills) + again * FAR_COST / 3
-        return tiles.with_weights(cpu, work, own_parts * weights + again * evicted)
+        return tiles.with_weights(microkernel(cpu), work, own_parts * weights + again * evicted)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (the templates live as long as the process)
-    def ranked(self, cpu: Cpu, conv: Conv2D) -> list[tuple[float, Plan]]:
-        """Plans with their costs, the cheapest first."""
+    def ranked(self, cpu: Cpu, conv: Conv2D) -> list[tuple[float, PatchTiling]]:
+        """Tilings with their costs, the cheapest first."""
         blocks = ceil_div(conv.out_channels, cpu.lanes)
         heights, widths = (
             sorted({ceil_div(tiles_across, cuts) for cuts in range(1, tiles_across + 1)})
             for tiles_across in self._grid(conv)
         )
-        plans = [
-            Plan(tile, (rows, cols), parts)
+        tilings = [
+            PatchTiling(tile, (rows, cols), parts)
             for rows in heights
             for cols in widths
             if rows * cols <= _MAX_PATCH_TILES
-            for tile in tiles.candidates(cpu, rows * cols, blocks)[:4]
+            for tile in tiles.candidates(microkernel(cpu), rows * cols, blocks)[:4]
             for parts in tiles.divisors(ceil_div(blocks, tile.blocks))
             if parts <= 4 * cpu.cores
         ]
-        scored = sorted(((self.cost(cpu, conv, p), p) for p in plans), key=lambda pair: pair[0])
+        scored = sorted(((self.cost(cpu, conv, p), p) for p in tilings), key=lambda pair: pair[0])
         return [pair for pair in scored if pair[0] <= 1.3 * scored[0][0]]
 
-    def choose(self, cfg: Config, conv: Conv2D) -> Plan:
-        """Define the knobs, and return the plan that they describe."""
-        plans = [plan for _, plan in self.ranked(cfg.hardware, conv)]
-        patch = cfg.define_knob("patch", list(dict.fromkeys(plan.patch for plan in plans))[:12])
-        default = next(plan for plan in plans if plan.patch == patch)
-        shapes = list(dict.fromkeys(plan.tile for plan in plans))
+    def choose(self, cfg: Config, conv: Conv2D) -> PatchTiling:
+        """Define the knobs, and return the tiling that they describe."""
+        tilings = [tiling for _, tiling in self.ranked(cfg.hardware, conv)]
+        patch = cfg.define_knob(
+            "patch", list(dict.fromkeys(tiling.patch for tiling in tilings))[:12]
+        )
+        default = next(tiling for tiling in tilings if tiling.patch == patch)
+        shapes = list(dict.fromkeys(tiling.tile for tiling in tilings))
         tile = Tile(*cfg.define_knob("tile", shapes, default.tile))
         blocks = ceil_div(conv.out_channels, cfg.hardware.lanes)
-        parts = direct_plan.define_parts(cfg, blocks, tile, default.parts)
+        parts = direct_tiling.define_parts(cfg, blocks, tile, default.parts)
         count = patch[0] * patch[1]
         weight_bytes = (
             self.transform.size**2 * conv.in_channels * blocks * cfg.hardware.vector_bytes
@@ -118,8 +126,8 @@ class Winograd:
         patches = conv.shape[0] * math.prod(self._grid(conv, patch))
         # Weights that L2 cannot keep are fetched again for every patch.
         uses = count if weight_bytes / parts > cfg.hardware.l2 / 2 else count * patches
-        prefetch = tiles.define_prefetch(cfg, uses)
-        return Plan(Tile(min(tile.pixels, count), tile.blocks), patch, parts, prefetch)
+        prefetch = tiles.define_prefetch(cfg, microkernel(cfg.hardware), uses)
+        return PatchTiling(Tile(min(tile.pixels, count), tile.blocks), patch, parts, prefetch)
 
     def pack(self, cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
         """G w Gᵀ, as (panel, y, x, input channel, block, lane)."""
@@ -128,12 +136,12 @@ class Winograd:
         flat = weight.reshape(-1, self.transform.taps**2).astype(np.float64) @ both_axes
         spectra = flat.astype(np.float32).reshape(*conv.weight_shape[:2], size, size)
         tile = self.choose(cfg, conv).tile
-        return tiles.pack_panels(spectra.transpose(0, 2, 3, 1), tile, cfg.hardware.lanes)
+        return microkernel(cfg.hardware).pack(spectra.transpose(0, 2, 3, 1), tile)
 
-    def _transform_input(self, conv: Conv2D, plan: Plan, data: te.Tensor) -> te.Tensor:
+    def _transform_input(self, conv: Conv2D, tiling: PatchTiling, data: te.Tensor) -> te.Tensor:
         transform, size, side = self.transform, self.transform.size, self.transform.outputs
         batch, blocks, _, _, lanes = data.shape
-        (rows, cols), patches = plan.patch, (batch, *self._grid(conv, plan.patch))
+        (rows, cols), patches = tiling.patch, (batch, *self._grid(conv, tiling.patch))
 
         def window(n: Any, py: Any, px: Any, c: Any, t: Any, y: Any, x: Any, lane: Any) -> Any:
             row, col = (py * rows + t // cols) * side + y, (px * cols + t % cols) * side + x
@@ -177,11 +185,11 @@ class Winograd:
         self, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
     ) -> te.Tensor:
         """The input's transform, the products, their transform and the epilogue."""
-        plan, lanes = self.choose(cfg, conv), cfg.hardware.lanes
+        tiling, lanes = self.choose(cfg, conv), cfg.hardware.lanes
         transform, size, side = self.transform, self.transform.size, self.transform.outputs
-        spectrum = self._transform_input(conv, plan, data)
-        products = self._multiply(cfg.hardware, conv, plan.tile, spectrum, weight)
-        rows, cols = plan.patch
+        spectrum = self._transform_input(conv, tiling, data)
+        products = self._multiply(cfg.hardware, conv, tiling.tile, spectrum, weight)
+        rows, cols = tiling.patch
 
         def down(n: Any, k: Any, ty: Any, tx: Any, y: Any, x: Any, lane: Any) -> Any:
             t = ty % rows * cols + tx % cols
@@ -202,12 +210,12 @@ class Winograd:
 
     def schedule(self, cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
         """Patches and parts across the cores; every stage within the loop that consumes it."""
-        plan, cpu, side = self.choose(cfg, conv), cfg.hardware, self.transform.outputs
-        tile, (rows, cols) = plan.tile, plan.patch
+        tiling, cpu, side = self.choose(cfg, conv), cfg.hardware, self.transform.outputs
+        tile, (rows, cols) = tiling.tile, tiling.patch
         panels = ceil_div(conv.out_channels, cpu.lanes * tile.blocks)
 
         image, block, row, col, lane = sch.get_loops("out")
-        part, panel, block = sch.split(block, [plan.parts, panels // plan.parts, tile.blocks])
+        part, panel, block = sch.split(block, [tiling.parts, panels // tiling.parts, tile.blocks])
         patch_row, tile_row, y = sch.split(row, [None, rows, side])
         patch_col, tile_col, x = sch.split(col, [None, cols, side])
         sch.reorder(part, image, patch_row, patch_col, panel, block, tile_row, tile_col, y, x, lane)
@@ -235,9 +243,11 @@ class Winograd:
         _unroll_vectors(sch, y, lane)
 
         sums = sch.get_sblock("conv")
-        step = tiles.schedule_tile(sch, cpu, sums, (pixel, block, sum_lane), [chunk, within])
-        if plan.prefetch:
-            hints.prefetch(sch, "weight", position, step)
+        step = tiles.schedule_tile(
+            sch, microkernel(cpu), sums, (pixel, block, sum_lane), [chunk, within]
+        )
+        if tiling.prefetch:
+            hints.prefetch(sch, hints.WEIGHTS, position, step)
         hints.peel(sch, group, last=int(rows * cols % tile.pixels > 0))
 
 

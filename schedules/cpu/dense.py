@@ -9,7 +9,9 @@ from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops, tiles
-from tvm_ext.schedules.cpu.tiles import Tile, ceil_div
+from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.schedules.instruction_sets import microkernel
+from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.workloads import Dense
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 
@@ -25,12 +27,12 @@ def choose(cfg: Config, dense: Dense) -> Tile:
     cpu = cfg.hardware
     # Each core needs a panel of its own.
     blocks = ceil_div(dense.out_channels, cpu.lanes * cpu.cores)
-    return Tile(*cfg.define_knob("tile", tiles.candidates(cpu, _rows(dense), blocks)))
+    return Tile(*cfg.define_knob("tile", tiles.candidates(microkernel(cpu), _rows(dense), blocks)))
 
 
 def pack(cfg: Config, dense: Dense, weight: Any) -> Any:
     """The weights as (panel, input channel, block, lane)."""
-    return tiles.pack_panels(weight, choose(cfg, dense), cfg.hardware.lanes)
+    return microkernel(cfg.hardware).pack(weight, choose(cfg, dense))
 
 
 def compute(
@@ -81,4 +83,4 @@ def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
         sch.unroll(pixel)
         sch.unroll(block)
     *tile_loops, depth = loops.place(sch, "dense", group)
-    tiles.schedule_tile(sch, cpu, sch.get_sblock("dense"), tile_loops, [depth])
+    tiles.schedule_tile(sch, microkernel(cpu), sch.get_sblock("dense"), tile_loops, [depth])

@@ -38,12 +38,6 @@ def place(sch: s_tir.Schedule, block: Any, loop: Any) -> list[Any]:
     return list(sch.get_loops(block))[-axes:]
 
 
-def has_block(sch: s_tir.Schedule, name: str) -> bool:
-    """Whether the compute has a stage called `name`."""
-    blocks = sch.get_child_blocks(sch.get_sblock("root"))
-    return any(sch.get(block).name_hint == name for block in blocks)
-
-
 def waves(tasks: int, cpu: Cpu) -> int:
     """How many tasks the busiest core gets: TVM deals them out in equal shares."""
     return -(-tasks // cpu.cores)

@@ -91,7 +91,7 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
             sch.vectorize(own[-1])
             if math.prod(softmax.shape) * FLOAT_BYTES > cfg.hardware.l2 * cfg.hardware.cores:
                 # The other stages only wait for memory, so the next row comes during this one.
-                hints.prefetch(sch, "data", row, own[-2])
+                hints.prefetch(sch, hints.INPUT, row, own[-2])
             hints.peel(sch, own[-2], last=loops.extent(sch, own[-2]) - length // width)
         elif name.startswith(("lane", "run")):
             *_, lane, step = own

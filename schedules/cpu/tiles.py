@@ -3,16 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from tvm import s_tir, te
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
-from tvm_ext.kernels.layouts import pad_axis
-from tvm_ext.schedules.arm import microkernel as neon
-from tvm_ext.schedules.x86 import microkernel as x86
+from tvm_ext.schedules.microkernel import Microkernel, Tile
 from tvm_ext.workloads.epilogue import Epilogue
 
 #: Wider tiles gain nothing: they only lengthen the code and the tails.
@@ -22,13 +19,6 @@ _MAX_BLOCKS = 8
 FAR_COST = 6.0
 #: The part of the last cache that a layer can count on, as a multiple of L2.
 LAST_CACHE_IN_L2S = 6
-
-
-class Tile(NamedTuple):
-    """Accumulators for `pixels` pixels and `blocks` vectors of output channels."""
-
-    pixels: int
-    blocks: int
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -47,49 +37,42 @@ def largest_divisor(size: int, limit: float) -> int:
     return max((d for d in divisors(size) if d <= limit), default=1)
 
 
-def microkernel(cpu: Cpu) -> ModuleType:
-    """The module that knows how this CPU runs a tile."""
-    return neon if cpu.is_arm else x86
-
-
 @functools.lru_cache(maxsize=4096)
-def candidates(cpu: Cpu, pixels: int, blocks: int) -> tuple[Tile, ...]:
+def candidates(micro: Microkernel, pixels: int, blocks: int) -> tuple[Tile, ...]:
     """The tiles that fit the registers, for a row of `pixels` by `blocks`; the cheapest first."""
     tiles = [
         Tile(wide, deep)
         for wide in range(1, min(pixels, _MAX_PIXELS) + 1)
         for deep in range(1, min(blocks, _MAX_BLOCKS) + 1)
-        if microkernel(cpu).fits(cpu, wide, deep)
+        if micro.fits(Tile(wide, deep))
     ]
-    tiles.sort(key=lambda tile: row_cost(cpu, tile, pixels, blocks))
-    limit = 1.3 * row_cost(cpu, tiles[0], pixels, blocks)
-    return tuple(tile for tile in tiles[:12] if row_cost(cpu, tile, pixels, blocks) <= limit)
+    tiles.sort(key=lambda tile: row_cost(micro, tile, pixels, blocks))
+    limit = 1.3 * row_cost(micro, tiles[0], pixels, blocks)
+    return tuple(tile for tile in tiles[:12] if row_cost(micro, tile, pixels, blocks) <= limit)
 
 
-def row_cost(cpu: Cpu, tile: Tile, pixels: int, blocks: int) -> float:
+def row_cost(micro: Microkernel, tile: Tile, pixels: int, blocks: int) -> float:
     """One step of the reduction over a row, with its narrower last tile, in FMA issue slots."""
-    cost = microkernel(cpu).step_cost
     whole, tail = divmod(pixels, tile.pixels)
-    row = whole * cost(cpu, tile.pixels, tile.blocks)
+    row = whole * micro.step_cost(tile)
     if tail:
-        row += cost(cpu, tail, tile.blocks)
+        row += micro.step_cost(Tile(tail, tile.blocks))
     return row * ceil_div(blocks, tile.blocks)
 
 
-def with_weights(cpu: Cpu, work: float, vectors: float) -> float:
+def with_weights(micro: Microkernel, work: float, vectors: float) -> float:
     """The time for `work` slots of arithmetic while `vectors` of weights stream from memory."""
-    streaming = vectors * microkernel(cpu).memory_cost(cpu)
+    streaming = vectors * micro.memory_cost
     # Prefetching hides most of the shorter one behind the longer.
     return max(work, streaming) + min(work, streaming) / 4
 
 
-def define_prefetch(cfg: Config, uses_per_weight: float) -> bool:
-    """The knob "prefetch". On x86 it is on unless fetching the weights is a trifle.
+def define_prefetch(cfg: Config, micro: Microkernel, uses_per_weight: float) -> bool:
+    """The knob "prefetch". Where that is free, it is on unless fetching the weights is a trifle.
 
-    On ARM it costs 4% more instructions, for a gain that only tuning on a board can show.
+    Elsewhere it costs 4% more instructions, for a gain that only tuning on a board can show.
     """
-    cpu = cfg.hardware
-    worthwhile = not cpu.is_arm and uses_per_weight < 50 * x86.memory_cost(cpu)
+    worthwhile = micro.free_prefetch and uses_per_weight < 50 * micro.memory_cost
     return bool(cfg.define_knob("prefetch", (False, True), worthwhile))
 
 
@@ -99,13 +82,6 @@ def channel_chunk(cpu: Cpu, channels: int) -> int:
     Reducing in chunks of this size never reads the unspecified lanes of a last block.
     """
     return math.gcd(channels, cpu.lanes)
-
-
-def pack_panels(weight: Any, tile: Tile, lanes: int) -> Any:
-    """(out_channels, *reduction) as (panel, *reduction, block, lane): the order a tile reads."""
-    reduction = tuple(weight.shape[1:])
-    split = pad_axis(weight, 0, tile.blocks * lanes).reshape(-1, tile.blocks, lanes, *reduction)
-    return split.transpose(0, *range(3, 3 + len(reduction)), 1, 2)
 
 
 def sums_of(stage: str) -> str:
@@ -137,7 +113,7 @@ class Start(NamedTuple):
 
 def schedule_tile(
     sch: s_tir.Schedule,
-    cpu: Cpu,
+    micro: Microkernel,
     block: Any,
     tile_loops: Sequence[Any],
     reduction: Sequence[Any],
@@ -152,7 +128,7 @@ def schedule_tile(
     pixel, out_block, lane = tile_loops
     *outer, last = reduction
     tile = Tile(*(int(sch.get(loop).extent) for loop in (pixel, out_block)))
-    steps = largest_divisor(int(sch.get(last).extent), microkernel(cpu).unroll(cpu, *tile))
+    steps = largest_divisor(int(sch.get(last).extent), micro.unroll(tile))
     rolled, step = sch.split(last, [None, steps])
     sch.reorder(*outer, rolled, step, pixel, out_block, lane)
     for loop in (step, pixel, out_block):
@@ -160,9 +136,9 @@ def schedule_tile(
     sch.vectorize(lane)
     sch.decompose_reduction(block, start or [*outer, rolled][0])
     if side_by_side:
-        microkernel(cpu).load_pixels(sch, block, rolled, steps)
-        # NEON's steps end with a chunk, so a longer iteration takes two chunks.
+        if micro.load_pixels:
+            micro.load_pixels(sch, block, rolled, steps)
         long = [loop for loop in outer if int(sch.get(loop).extent) > 1]
-        if cpu.arch == "aarch64" and long and int(sch.get(long[-1]).extent) % 2 == 0:
-            sch.unroll(sch.split(long[-1], [None, 2])[1])
+        if micro.chunks > 1 and long and int(sch.get(long[-1]).extent) % micro.chunks == 0:
+            sch.unroll(sch.split(long[-1], [None, micro.chunks])[1])
     return rolled

@@ -10,7 +10,7 @@ from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import gemm, work_items
-from tvm_ext.schedules.gpu.gemm_plan import Product
+from tvm_ext.schedules.gpu.gemm_tiling import GemmShape
 from tvm_ext.schedules.gpu.work_items import ceil_div
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
@@ -29,10 +29,10 @@ def is_pointwise(conv: Conv2D) -> bool:
     return conv.kernel == conv.strides == (1, 1) and not any(conv.padding)
 
 
-def product_of(gpu: Gpu, conv: Conv2D, blocked: bool = True) -> Product:
+def gemm_of(gpu: Gpu, conv: Conv2D, blocked: bool = True) -> GemmShape:
     """One product for each group, over the pixels of all images."""
     chunk_size = gpu.lanes if blocked else 1
-    return Product(
+    return GemmShape(
         conv.groups,
         ceil_div(conv.out_channels // conv.groups, gpu.lanes),
         conv.shape[0] * math.prod(conv.out_shape[2:]),
@@ -72,9 +72,9 @@ def flat_operands(steps: Any, operands: Sequence[te.Tensor], shape: Any) -> list
 def compute(
     cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
 ) -> te.Tensor:
-    """The product's stages, "totals" and "out"."""
+    """The GEMM's stages, "totals" and "out"."""
     gpu, blocked = work_items.gpu_of(cfg), len(data.shape) == 5
-    sizes, (height, width) = product_of(gpu, conv, blocked), conv.shape[2:]
+    sizes, (height, width) = gemm_of(gpu, conv, blocked), conv.shape[2:]
     images, area = conv.shape[0], math.prod(conv.out_shape[2:])
     planes = (images, conv.groups, sizes.chunks, height * width)
     source = layouts.reshaped(data, (*planes, sizes.chunk_size))
@@ -117,10 +117,10 @@ def _folded_loops(sch: s_tir.Schedule) -> Sequence[Any]:
 
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
-    """The product's schedule."""
-    gemm.schedule(cfg, product_of(work_items.gpu_of(cfg), conv), sch, _folded_loops(sch))
+    """The GEMM's schedule."""
+    gemm.schedule(cfg, gemm_of(work_items.gpu_of(cfg), conv), sch, _folded_loops(sch))
 
 
 def schedule_first_layer(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
-    """The product's schedule, for a plain input."""
-    gemm.schedule(cfg, product_of(work_items.gpu_of(cfg), conv, False), sch, _folded_loops(sch))
+    """The GEMM's schedule, for a plain input."""
+    gemm.schedule(cfg, gemm_of(work_items.gpu_of(cfg), conv, False), sch, _folded_loops(sch))

@@ -15,7 +15,7 @@ from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import conv2d_direct as direct
 from tvm_ext.schedules.gpu import gemm, work_items
-from tvm_ext.schedules.gpu.gemm_plan import Product
+from tvm_ext.schedules.gpu.gemm_tiling import GemmShape
 from tvm_ext.schedules.gpu.work_items import ceil_div
 from tvm_ext.workloads import Conv2D
 
@@ -32,8 +32,8 @@ def _phase_size(conv: Conv2D, axis: int) -> int:
     return ceil_div(conv.out_shape[2 + axis] + conv.padding[axis] % stride, stride)
 
 
-def _product(gpu: Gpu, conv: Conv2D) -> Product:
-    whole = direct.product_of(gpu, conv)
+def _gemm(gpu: Gpu, conv: Conv2D) -> GemmShape:
+    whole = direct.gemm_of(gpu, conv)
     return replace(
         whole,
         batch=conv.shape[0] * conv.groups * math.prod(conv.strides),
@@ -52,9 +52,9 @@ def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
 def compute(
     cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
 ) -> te.Tensor:
-    """The product's stages, "phases" and "out"."""
+    """The GEMM's stages, "phases" and "out"."""
     gpu = work_items.gpu_of(cfg)
-    sizes, lanes, (stride_y, stride_x) = _product(gpu, conv), gpu.lanes, conv.strides
+    sizes, lanes, (stride_y, stride_x) = _gemm(gpu, conv), gpu.lanes, conv.strides
     count, width = stride_y * stride_x, _phase_size(conv, 1)
 
     def kernel_position(batch: Any, tap_y: Any, tap_x: Any) -> tuple[Any, Any]:
@@ -93,6 +93,6 @@ def compute(
 
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
-    """The product's schedule, then a work-item for each output vector."""
-    gemm.schedule(cfg, _product(work_items.gpu_of(cfg), conv), sch, sch.get_loops("phases"))
+    """The GEMM's schedule, then a work-item for each output vector."""
+    gemm.schedule(cfg, _gemm(work_items.gpu_of(cfg), conv), sch, sch.get_loops("phases"))
     work_items.elementwise(cfg, sch, "out")

@@ -10,15 +10,15 @@ from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import conv2d_direct as direct
-from tvm_ext.schedules.gpu import gemm, gemm_plan, work_items
-from tvm_ext.schedules.gpu.gemm_plan import Product
+from tvm_ext.schedules.gpu import gemm, gemm_tiling, work_items
+from tvm_ext.schedules.gpu.gemm_tiling import GemmShape
 from tvm_ext.schedules.gpu.work_items import ceil_div
 from tvm_ext.schedules.winograd import Transform, pick
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
 
-#: In the units of `product.cost`: one more launch, and a warp's vector through global memory.
+#: In the units of `gemm_tiling.cost`: one more launch, and a warp's vector through global memory.
 _LAUNCH_COST = 20_000
 _TRAFFIC_COST = 100
 
@@ -38,17 +38,17 @@ class Winograd:
     def _tiles(self, conv: Conv2D) -> tuple[int, ...]:
         return (conv.shape[0], *(ceil_div(n, self.transform.outputs) for n in conv.out_shape[2:]))
 
-    def _product(self, gpu: Gpu, conv: Conv2D) -> Product:
+    def _gemm(self, gpu: Gpu, conv: Conv2D) -> GemmShape:
         blocks, chunks = (ceil_div(n, gpu.lanes) for n in (conv.out_channels, conv.in_channels))
         tiles = int(np.prod(self._tiles(conv)))
-        return Product(self.transform.size**2, blocks, tiles, chunks, gpu.lanes)
+        return GemmShape(self.transform.size**2, blocks, tiles, chunks, gpu.lanes)
 
     def cost(self, gpu: Gpu, conv: Conv2D) -> float:
-        """Comparable with the direct template's `product.cost`."""
-        sizes = self._product(gpu, conv)
+        """Comparable with the direct template's `gemm_tiling.cost`."""
+        sizes = self._gemm(gpu, conv)
         vectors = sizes.batch * sizes.pixels * (sizes.blocks + sizes.chunks)
         moving = 2 * _TRAFFIC_COST * vectors / (gpu.cores * gpu.warp)
-        return gemm_plan.least_cost(gpu, sizes) + moving + 2 * _LAUNCH_COST
+        return gemm_tiling.least_cost(gpu, sizes) + moving + 2 * _LAUNCH_COST
 
     def pack(self, cfg: Config, conv: Conv2D, weight: Any) -> Any:
         """The transformed weights, as (point, block, chunk, channel in the chunk, lane)."""
@@ -56,7 +56,7 @@ class Winograd:
         blocked = direct.pack(cfg, conv, (matrix @ weight @ matrix.T).astype("float32"))
         return np.moveaxis(blocked.reshape(blocked.shape[0], -1, *blocked.shape[3:]), 1, 0)
 
-    def _transformed_input(self, conv: Conv2D, sizes: Product, data: te.Tensor) -> te.Tensor:
+    def _transformed_input(self, conv: Conv2D, sizes: GemmShape, data: te.Tensor) -> te.Tensor:
         transform, lanes, (_, rows, cols) = self.transform, sizes.chunk_size, self._tiles(conv)
         points = range(transform.size)
 
@@ -84,8 +84,8 @@ class Winograd:
     def compute(
         self, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
     ) -> te.Tensor:
-        """The stages of the input's transform, of the product, and of the output's transform."""
-        sizes, transform = self._product(work_items.gpu_of(cfg), conv), self.transform
+        """The stages of the input's transform, of the GEMM, and of the output's transform."""
+        sizes, transform = self._gemm(work_items.gpu_of(cfg), conv), self.transform
         size, side, lanes = transform.size, transform.outputs, sizes.chunk_size
         batch, rows, cols = self._tiles(conv)
         points = self._transformed_input(conv, sizes, data)
@@ -122,7 +122,7 @@ class Winograd:
         work_items.flatten(sch, work_items.place(sch, "half_out", item)[-3:])
         work_items.flatten(sch, [y, x, lane])
 
-        sizes = self._product(work_items.gpu_of(cfg), conv)
+        sizes = self._gemm(work_items.gpu_of(cfg), conv)
         gemm.schedule(cfg, sizes, sch, sch.get_loops("products"))
 
         i, j, chunk, tile, lane = sch.get_loops("points")

@@ -1,4 +1,4 @@
-"""Dense layers: the convolutions' product, with the rows of a plain matrix as its pixels."""
+"""Dense layers: the convolutions' GEMM, with the rows of a plain matrix as its pixels."""
 
 import math
 from typing import Any
@@ -9,30 +9,30 @@ from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import gemm, work_items
 from tvm_ext.schedules.gpu.conv2d_direct import blocked_weights, flat_operands
-from tvm_ext.schedules.gpu.gemm_plan import Product
+from tvm_ext.schedules.gpu.gemm_tiling import GemmShape
 from tvm_ext.workloads import Dense
 
 VERSION = 1
 
 
-def _product(cfg: Config, dense: Dense) -> Product:
+def _gemm(cfg: Config, dense: Dense) -> GemmShape:
     gpu, depth = work_items.gpu_of(cfg), dense.shape[-1]
     chunk_size = work_items.vector_width(gpu, depth)
     blocks = work_items.ceil_div(dense.out_channels, gpu.lanes)
-    return Product(1, blocks, math.prod(dense.shape[:-1]), depth // chunk_size, chunk_size)
+    return GemmShape(1, blocks, math.prod(dense.shape[:-1]), depth // chunk_size, chunk_size)
 
 
 def pack(cfg: Config, dense: Dense, weight: Any) -> Any:
     """The weights of the equivalent 1x1 convolution."""
     filters = weight.reshape(*dense.weight_shape, 1, 1)
-    return blocked_weights(filters, cfg.hardware.lanes, _product(cfg, dense).chunk_size)
+    return blocked_weights(filters, cfg.hardware.lanes, _gemm(cfg, dense).chunk_size)
 
 
 def compute(
     cfg: Config, dense: Dense, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
 ) -> te.Tensor:
-    """The product's stages, and "out"."""
-    sizes, lanes = _product(cfg, dense), cfg.hardware.lanes
+    """The GEMM's stages, and "out"."""
+    sizes, lanes = _gemm(cfg, dense), cfg.hardware.lanes
     matrix = layouts.reshaped(data, (sizes.pixels, sizes.chunks, sizes.chunk_size))
     total = gemm.sums(
         cfg, sizes, lambda _, row, _y, _x, *at: matrix(row, *at), lambda _, *at: weight(*at)
@@ -48,7 +48,7 @@ def compute(
 
 
 def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
-    """The product's schedule."""
+    """The GEMM's schedule."""
     batch, row, channel = sch.get_loops("out")
     block, lane = sch.split(channel, [None, cfg.hardware.lanes])
-    gemm.schedule(cfg, _product(cfg, dense), sch, [batch, block, row, lane])
+    gemm.schedule(cfg, _gemm(cfg, dense), sch, [batch, block, row, lane])

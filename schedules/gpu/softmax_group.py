@@ -25,7 +25,7 @@ _RADIX = 16
 
 
 @dataclass(frozen=True)
-class Plan:
+class RowSplit:
     """Each of a row's `threads` items takes `steps` vectors of `width`."""
 
     threads: int
@@ -45,8 +45,8 @@ def applies(gpu: Gpu, softmax: Softmax) -> bool:
     return gpu.local_memory >= 4 * gpu.max_threads * FLOAT_BYTES and sizes(softmax)[1] > 1
 
 
-def choose(cfg: Config, softmax: Softmax) -> Plan:
-    """Define the knob, and return the plan that it describes."""
+def choose(cfg: Config, softmax: Softmax) -> RowSplit:
+    """Define the knob, and return the split that it describes."""
     gpu, (outer, length, inner) = work_items.gpu_of(cfg), sizes(softmax)
     width = work_items.vector_width(gpu, length) if inner == 1 else 1
     vectors = length // width
@@ -57,7 +57,7 @@ def choose(cfg: Config, softmax: Softmax) -> Plan:
     wanted = max(ceil_div(vectors, 4), gpu.warp, gpu.saturation // (outer * inner))
     threads = cfg.define_knob("threads", choices, min(work_items.covering(wanted), choices[-1]))
     steps = ceil_div(vectors, threads)
-    return Plan(threads, steps, width, steps <= gpu.accumulators)
+    return RowSplit(threads, steps, width, steps <= gpu.accumulators)
 
 
 def _across_group(own: te.Tensor, join: Callable[..., Any], name: str) -> te.Tensor:
@@ -81,26 +81,26 @@ def _across_group(own: te.Tensor, join: Callable[..., Any], name: str) -> te.Ten
 
 def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     """The maximum and the sum, first for each item and then for the group; and "out"."""
-    plan, (outer, length, inner) = choose(cfg, softmax), sizes(softmax)
-    view = layouts.reshaped(data, (outer, length // plan.width, inner, plan.width))
+    split, (outer, length, inner) = choose(cfg, softmax), sizes(softmax)
+    view = layouts.reshaped(data, (outer, length // split.width, inner, split.width))
 
     def load(slab: Any, column: Any, item: Any, step: Any, lane: Any) -> Any:
-        vector, nothing = step * plan.threads + item, tirx.const(-math.inf, "float32")
+        vector, nothing = step * split.threads + item, tirx.const(-math.inf, "float32")
         return tirx.if_then_else(vector < view.shape[1], view[slab, vector, column, lane], nothing)
 
-    team = (outer, inner, plan.threads)
-    values = te.compute((*team, plan.steps, plan.width), load, "values")
+    team = (outer, inner, split.threads)
+    values = te.compute((*team, split.steps, split.width), load, "values")
 
     def reduced(source: te.Tensor, reduce: Any, join: Any, name: str) -> te.Tensor:
-        step = te.reduce_axis((0, plan.steps), "step")
+        step = te.reduce_axis((0, split.steps), "step")
         lanes = te.compute(
-            (*team, plan.width),
+            (*team, split.width),
             lambda s, c, item, lane: reduce(source[s, c, item, step, lane], step),
             f"{name}_lanes",
         )
         own = te.compute(
             team,
-            lambda *at: work_items.tree([lanes(*at, n) for n in range(plan.width)], join),
+            lambda *at: work_items.tree([lanes(*at, n) for n in range(split.width)], join),
             f"{name}_own",
         )
         return _across_group(own, join, name)
@@ -113,8 +113,8 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     )
 
     def finish(slab: Any, vector: Any, column: Any, lane: Any) -> Any:
-        item = (slab, column, vector % plan.threads)
-        at = (*item, vector // plan.threads, lane)
+        item = (slab, column, vector % split.threads)
+        at = (*item, vector // split.threads, lane)
         return values[at] - top[item] - factor[item] if softmax.log else exps[at] * factor[item]
 
     return te.compute(view.shape, finish, "out")
@@ -122,21 +122,21 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
 
 def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     """Every stage runs on all the items of the row's group."""
-    plan = choose(cfg, softmax)
-    for name in ("max_own", "sum_own", *(() if plan.in_registers else ("exp", "values"))):
+    split = choose(cfg, softmax)
+    for name in ("max_own", "sum_own", *(() if split.in_registers else ("exp", "values"))):
         sch.compute_inline(name)
     slab, vector, column, lane = sch.get_loops("out")
-    step, item = sch.split(vector, [None, plan.threads])
+    step, item = sch.split(vector, [None, split.threads])
     sch.reorder(slab, column, item, step, lane)
     row = sch.fuse(slab, column)
 
     def steps(step: Any, lane: Any) -> Any:
         work_items.flatten(sch, [lane])
-        return work_items.unroll_by(sch, step, plan.steps if plan.in_registers else 4)[0]
+        return work_items.unroll_by(sch, step, split.steps if split.in_registers else 4)[0]
 
     stages = ["values", "max_lanes", "max_shared", "max_part", "max"]
     stages += ["exp", "sum_lanes", "sum_shared", "sum_part", "sum", "factor"]
-    if not plan.in_registers:
+    if not split.in_registers:
         stages = [name for name in stages if name not in ("values", "exp")]
     placed = {
         name: work_items.place(
@@ -148,7 +148,7 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     sch.bind(item, "threadIdx.x")
     steps(step, lane)
     for name, (_, _, item, *inner) in placed.items():
-        work_items.bind(sch, item, plan.threads, "x")
+        work_items.bind(sch, item, split.threads, "x")
         if name.endswith("lanes"):
             inner.reverse()
             sch.reorder(*inner)

@@ -12,7 +12,7 @@ from support.kernels import Case
 import tvm_ext
 from tvm_ext import targets
 from tvm_ext.kernels.config import Config
-from tvm_ext.schedules.cpu import direct_plan
+from tvm_ext.schedules.cpu import direct_tiling
 from tvm_ext.workloads import Conv2D
 
 LANES = (4, 8, 16)
@@ -61,7 +61,7 @@ def test_one_tap_over_many_planes(fields, strides):
 @pytest.mark.parametrize("name", ["avx2", "avx512", "raspberry-pi-4", "cortex-a7"])
 def test_the_sweep_reaches_slabs(name):
     cpu = targets.hardware(tvm_ext.target(name))
-    assert direct_plan.choose(Config(cpu), sweep.draw(sweep.deep, cpu.lanes, 0)).slabs > 1
+    assert direct_tiling.choose(Config(cpu), sweep.draw(sweep.deep, cpu.lanes, 0)).slabs > 1
 
 
 @pytest.mark.parametrize("lanes", LANES)

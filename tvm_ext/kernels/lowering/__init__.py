@@ -4,6 +4,7 @@ The result goes through TVM's TIR pipeline like any other function, so this also
 unchanged `tvm.compile`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +35,7 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
     ):
         mod = step(mod)
     func = mod["main"]
-    first: list[Any] = [(tirx.For, prefetching.rewrite)]
+    first: list[Any] = [(tirx.For, functools.partial(prefetching.rewrite, func.params))]
     rewrites: list[Any] = [(tirx.For, borders.rewrite), (tirx.AllocBuffer, _on_stack)]
     if not _has_emulated_floats(func):
         first.append((tirx.Mul, _divide_by_sigmoids_denominator))

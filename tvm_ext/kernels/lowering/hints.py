@@ -12,6 +12,8 @@ PREFETCH_HERE = "tvm_ext.prefetch_here"
 LOOK_AHEAD = "tvm_ext.look_ahead"
 
 LINE_BYTES = 64
+#: Positions among a kernel's arguments.
+INPUT, WEIGHTS = 0, 1
 
 
 def peel(sch: s_tir.Schedule, loop: Any, first: int = 0, last: int = 0) -> None:
@@ -29,18 +31,18 @@ def skip_border(sch: s_tir.Schedule, loop: Any) -> None:
     sch.annotate(loop, SKIP, 1)
 
 
-def prefetch(sch: s_tir.Schedule, argument: str, piece_loop: Any, inner_loop: Any) -> None:
-    """While an iteration of `piece_loop` works on one piece of `argument`, fetch the next.
+def prefetch(sch: s_tir.Schedule, argument: int, piece_loop: Any, inner_loop: Any) -> None:
+    """While an iteration of `piece_loop` works on one piece of an argument, fetch the next.
 
-    The requests are spread evenly over the iterations of `inner_loop`, so that memory is kept
-    busy and arithmetic never waits for it. The pieces must be contiguous and adjacent.
+    `argument` is its position. The requests are spread evenly over the iterations of `inner_loop`,
+    so that memory is kept busy and arithmetic never waits. Pieces must be contiguous and adjacent.
     """
     sch.annotate(piece_loop, PREFETCH, argument)
     sch.annotate(inner_loop, PREFETCH_HERE, 1)
 
 
 def look_ahead(
-    sch: s_tir.Schedule, argument: str, loop: Any, starts: Iterable[int], length: int
+    sch: s_tir.Schedule, argument: int, loop: Any, starts: Iterable[int], length: int
 ) -> None:
     """In each iteration of `loop`, fetch `length` bytes of `argument` from each of `starts`.
 
@@ -48,4 +50,4 @@ def look_ahead(
     than the hardware's prefetcher can follow. A loop that reads a copy instead is left alone.
     """
     offsets = (start + line for start in starts for line in range(0, length, LINE_BYTES))
-    sch.annotate(loop, LOOK_AHEAD, " ".join([argument, *map(str, offsets)]))
+    sch.annotate(loop, LOOK_AHEAD, " ".join(map(str, [argument, *offsets])))

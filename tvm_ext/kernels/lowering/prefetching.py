@@ -1,13 +1,13 @@
 """Obeys `hints.prefetch` and `hints.look_ahead`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm import tirx
 from tvm_ffi import structural_map
 
-from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.tir import find, substitute, uses, with_body
 
@@ -16,31 +16,30 @@ _MIN_AHEAD_BYTES = 4096
 _FOR_READING, _INTO_L2, _AS_DATA = 0, 2, 1
 
 
-def rewrite(loop: Any) -> Any:
+def rewrite(arguments: Sequence[tirx.Buffer], loop: Any) -> Any:
     """`loop` with the prefetches that it asks for."""
     if hints.LOOK_AHEAD in loop.annotations:
-        loop = _looking_ahead(loop)
-    return _streaming(loop) if hints.PREFETCH in loop.annotations else loop
+        loop = _looking_ahead(arguments, loop)
+    return _streaming(arguments, loop) if hints.PREFETCH in loop.annotations else loop
 
 
-def _looking_ahead(loop: Any) -> Any:
-    argument, *offsets = str(loop.annotations[hints.LOOK_AHEAD]).split()
-    loads = [x for x in find(loop, tvm.ir.TensorLoad) if x.source.name == argument]
+def _looking_ahead(arguments: Sequence[tirx.Buffer], loop: Any) -> Any:
+    position, *offsets = map(int, str(loop.annotations[hints.LOOK_AHEAD]).split())
+    loads = _loads(loop, arguments[position])
     if not loads:
         return with_body(loop, loop.body, hints.LOOK_AHEAD)
     start = substitute(loads[0], {each.loop_var: each.min for each in find(loop.body, tirx.For)})
-    requests = [_prefetch(start, int(offset)) for offset in offsets]
+    requests = [_prefetch(start, offset) for offset in offsets]
     return with_body(loop, tirx.SeqStmt([*requests, loop.body]), hints.LOOK_AHEAD)
 
 
-def _streaming(piece_loop: Any) -> Any:
+def _streaming(arguments: Sequence[tirx.Buffer], piece_loop: Any) -> Any:
     nest = [each for each in find(piece_loop.body, tirx.For) if _leads_to_the_spot(each)]
     nest.sort(key=lambda each: -len(find(each, tirx.For)))
-    argument = str(piece_loop.annotations[hints.PREFETCH])
-    load = next(x for x in find(nest[-1], tvm.ir.TensorLoad) if x.source.name == argument)
+    load = _loads(nest[-1], arguments[int(piece_loop.annotations[hints.PREFETCH])])[0]
     inside = [*nest, *find(nest[-1].body, tirx.For)]
     moving = [each for each in inside if uses(load, each.loop_var)]
-    piece = FLOAT_BYTES * math.prod(int(each.extent) for each in moving)
+    piece = tvm.DataType(load.ty.dtype).itemsize * math.prod(int(each.extent) for each in moving)
     start = substitute(load, {each.loop_var: each.min for each in inside})
 
     iteration: Any = 0
@@ -61,6 +60,10 @@ def _streaming(piece_loop: Any) -> Any:
     return with_body(
         piece_loop, structural_map(piece_loop.body, (tirx.For, insert)), hints.PREFETCH
     )
+
+
+def _loads(loop: tirx.For, buffer: tirx.Buffer) -> list[tvm.ir.TensorLoad]:
+    return [load for load in find(loop, tvm.ir.TensorLoad) if load.source.same_as(buffer)]
 
 
 def _leads_to_the_spot(loop: Any) -> bool:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import loops, padding, tiles
-from tvm_ext.schedules.cpu.tiles import FAR_COST, Tile, ceil_div
+from tvm_ext.schedules.cpu.tiles import FAR_COST, ceil_div
+from tvm_ext.schedules.instruction_sets import microkernel
+from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.workloads import Conv2D
 
 #: Starting a task or a panel: its address arithmetic and its first cache misses.
@@ -14,7 +16,7 @@ _START_COST = 100
 
 
 @dataclass(frozen=True)
-class Plan:
+class DirectTiling:
     """The register tile, the output rows of a band, and the parts of the output channels."""
 
     tile: Tile
@@ -33,38 +35,40 @@ def out_blocks(cpu: Cpu, conv: Conv2D) -> int:
 def tile_candidates(cpu: Cpu, conv: Conv2D) -> tuple[Tile, ...]:
     """The register tiles worth trying, the cheapest first. A panel stays within one group."""
     per_group = out_blocks(cpu, conv) // conv.groups
-    found = tiles.candidates(cpu, conv.out_shape[3], per_group)
+    found = tiles.candidates(microkernel(cpu), conv.out_shape[3], per_group)
     if conv.groups > 1:
         found = tuple(tile for tile in found if per_group % tile.blocks == 0)
-    return found or tiles.candidates(cpu, conv.out_shape[3], 1)
+    return found or tiles.candidates(microkernel(cpu), conv.out_shape[3], 1)
 
 
-def _band_bytes(conv: Conv2D, plan: Plan) -> float:
-    rows_read = (plan.band_rows - 1) * conv.strides[0] + conv.window[0]
-    channels_read = conv.in_channels / min(conv.groups, plan.parts)
+def _band_bytes(conv: Conv2D, tiling: DirectTiling) -> float:
+    rows_read = (tiling.band_rows - 1) * conv.strides[0] + conv.window[0]
+    channels_read = conv.in_channels / min(conv.groups, tiling.parts)
     return rows_read * padding.span(conv, 1) * channels_read * FLOAT_BYTES
 
 
-def _slabs(cpu: Cpu, conv: Conv2D, plan: Plan) -> int:
+def _slabs(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> int:
     """If a long panel and its band crowd each other out of L2, enough for L1 to hold one."""
-    panel_bytes = math.prod(conv.weight_shape[1:]) * plan.tile.blocks * cpu.vector_bytes
-    crowded = panel_bytes > cpu.l2 / 4 and panel_bytes + _band_bytes(conv, plan) > cpu.l2 * 0.75
+    panel_bytes = math.prod(conv.weight_shape[1:]) * tiling.tile.blocks * cpu.vector_bytes
+    crowded = panel_bytes > cpu.l2 / 4 and panel_bytes + _band_bytes(conv, tiling) > cpu.l2 * 0.75
     if not crowded or conv.groups > 1 or conv.in_channels % cpu.lanes:
         return 1
     chunks = conv.in_channels // cpu.lanes
     return chunks // tiles.largest_divisor(chunks, chunks * cpu.l1 / panel_bytes)
 
 
-def cost(cpu: Cpu, conv: Conv2D, plan: Plan) -> float:
+def cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
     """The busiest core's time, in FMA issue slots."""
     batch, _, height, width = conv.out_shape
     depth = math.prod(conv.weight_shape[1:])
-    panels = ceil_div(out_blocks(cpu, conv), plan.tile.blocks) // plan.parts
-    blocks = panels * plan.tile.blocks
-    waves = loops.waves(batch * height // plan.band_rows * plan.parts, cpu)
-    arithmetic = plan.band_rows * depth * tiles.row_cost(cpu, plan.tile, width, blocks)
+    panels = ceil_div(out_blocks(cpu, conv), tiling.tile.blocks) // tiling.parts
+    blocks = panels * tiling.tile.blocks
+    waves = loops.waves(batch * height // tiling.band_rows * tiling.parts, cpu)
+    arithmetic = (
+        tiling.band_rows * depth * tiles.row_cost(microkernel(cpu), tiling.tile, width, blocks)
+    )
 
-    band_bytes = _band_bytes(conv, plan)
+    band_bytes = _band_bytes(conv, tiling)
     band = band_bytes / cpu.vector_bytes
     # Each panel reads the band again, as does the first from a padded copy. The larger the band,
     # the more of it has left L2 by then.
@@ -73,23 +77,23 @@ def cost(cpu: Cpu, conv: Conv2D, plan: Plan) -> float:
     rereads = (panels - 1) / conv.groups + padding.is_needed(conv)
     inputs = band * (FAR_COST / 2 + rereads * reread)
     # The weights come from memory once, and again from the last cache if L2 cannot keep them.
-    own_parts = ceil_div(plan.parts, cpu.cores)
+    own_parts = ceil_div(tiling.parts, cpu.cores)
     stay = depth * blocks * cpu.vector_bytes <= cpu.l2 / 2
     again = 0 if stay else (waves - own_parts) * depth * blocks * FAR_COST / 3
     starts = _START_COST * (1 + panels + ceil_div(conv.in_channels, cpu.lanes) / 4)
     work = waves * (arithmetic + inputs + starts) + again
-    return tiles.with_weights(cpu, work, own_parts * depth * blocks)
+    return tiles.with_weights(microkernel(cpu), work, own_parts * depth * blocks)
 
 
-def best_plan(cpu: Cpu, conv: Conv2D, tile_choices: tuple[Tile, ...] = ()) -> Plan:
-    """The plan that `cost` likes best."""
-    plans = [
-        Plan(tile, rows, parts)
+def best_tiling(cpu: Cpu, conv: Conv2D, tile_choices: tuple[Tile, ...] = ()) -> DirectTiling:
+    """The tiling that `cost` likes best."""
+    tilings = [
+        DirectTiling(tile, rows, parts)
         for tile in tile_choices or tile_candidates(cpu, conv)
         for rows in tiles.divisors(conv.out_shape[2])
         for parts in tiles.divisors(ceil_div(out_blocks(cpu, conv), tile.blocks))
     ]
-    return min(plans, key=lambda plan: cost(cpu, conv, plan))
+    return min(tilings, key=lambda tiling: cost(cpu, conv, tiling))
 
 
 def define_parts(cfg: Config, blocks: int, tile: Tile, default: int) -> int:
@@ -103,17 +107,18 @@ def pixels_per_weight(conv: Conv2D) -> int:
     return conv.out_shape[0] * math.prod(conv.out_shape[2:])
 
 
-def choose(cfg: Config, conv: Conv2D) -> Plan:
-    """Define the knobs, and return the plan that they describe."""
+def choose(cfg: Config, conv: Conv2D) -> DirectTiling:
+    """Define the knobs, and return the tiling that they describe."""
     cpu = cfg.hardware
     if "parts" in cfg.knobs:
-        default = Plan(cfg["tile"].val, cfg["band_rows"].val, cfg["parts"].val)
+        default = DirectTiling(cfg["tile"].val, cfg["band_rows"].val, cfg["parts"].val)
     else:
-        tile = cfg.define_knob("tile", tile_candidates(cpu, conv), best_plan(cpu, conv).tile)
-        default = best_plan(cpu, conv, (Tile(*tile),))
+        tile = cfg.define_knob("tile", tile_candidates(cpu, conv), best_tiling(cpu, conv).tile)
+        default = best_tiling(cpu, conv, (Tile(*tile),))
     rows = cfg.define_knob("band_rows", tiles.divisors(conv.out_shape[2]), default.band_rows)
     parts = define_parts(
         cfg, out_blocks(cpu, conv), default.tile, min(default.parts, 4 * cpu.cores)
     )
-    plan = Plan(default.tile, rows, parts, tiles.define_prefetch(cfg, pixels_per_weight(conv)))
-    return replace(plan, slabs=_slabs(cpu, conv, plan))
+    prefetch = tiles.define_prefetch(cfg, microkernel(cpu), pixels_per_weight(conv))
+    tiling = DirectTiling(default.tile, rows, parts, prefetch)
+    return replace(tiling, slabs=_slabs(cpu, conv, tiling))
