@@ -5,12 +5,10 @@ TVM_EXT_TEST_MODELS.
 """
 
 import argparse
-import multiprocessing
+import functools
 import os
-import statistics
 import sys
 import tempfile
-import timeit
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +20,7 @@ import psutil
 import tvm_ext
 from tvm_ext.bench import local, report
 from tvm_ext.bench.contest import Contest
+from tvm_ext.support import turns, workers
 from tvm_ext.support.tables import aligned
 from tvm_ext.zoo.graph import Graph, Value
 from tvm_ext.zoo.weights import Seeded
@@ -72,14 +71,16 @@ def growth(name: str, side: int) -> tuple[float, int]:
     shape = (1, CHANNELS[name], side, side)
     with tempfile.TemporaryDirectory() as folder:
         tvm_ext.compile(name, shapes={"x": shape}).save(Path(folder, "net.so"))
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(_run_saved, (Path(folder, "net.so"), shape))
+        job = functools.partial(_run_saved, Path(folder, "net.so"), shape)
+        if isinstance(result := workers.Worker(fresh=True).call(job), workers.Died):
+            sys.exit(f"{name} at {side}x{side}: {result.reason}")
+        return result
 
 
 def _run_saved(path: Path, shape: tuple[int, ...]) -> tuple[float, int]:
     model, x = tvm_ext.load(path), np.ones(shape, "float32")
     before = psutil.Process().memory_info().rss
-    seconds = statistics.median(timeit.repeat(lambda: model.run(x), number=1, repeat=21))
+    seconds = turns.of_calls(lambda: model.run(x), seconds=2)()
     return seconds, psutil.Process().memory_info().rss - before
 
 

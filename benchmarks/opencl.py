@@ -107,7 +107,7 @@ def print_layers(name: str, which: str) -> None:
     def watch(function: Any, callee: str, before: bool, result: Any, *args: Any) -> int:
         if before and any(callee == row["function"] for row in rows):
             ready = turns.Ready(lambda: function(*args), device.sync)
-            times.append(turns.timed(ready, min(int(0.05 / turns.timed(ready, 1)) + 1, 100)))
+            times.append(turns.turn(ready, 0.05, 100)())
         return relax.VMInstrumentReturnKind.NO_OP
 
     machine, data = relax.VirtualMachine(plan.executable(), device), tvm.runtime.tensor(x, device)

@@ -20,12 +20,12 @@ from tvm import relax
 
 import tvm_ext
 from tvm_ext import targets
-from tvm_ext.autotvm import isolation
 from tvm_ext.bench import ratios
 from tvm_ext.bench.contest import TOLERANCE
 from tvm_ext.codegen import shared_library
 from tvm_ext.hardware import probe
 from tvm_ext.runtime import arrays
+from tvm_ext.support import workers
 from tvm_ext.support.tables import aligned
 
 
@@ -68,7 +68,7 @@ def metaschedule(source: str, minutes: float, folder: Path, batch: int) -> Path:
                 if time.monotonic() > deadline:
                     raise TimeoutError("the budget is spent")
                 jobs = [functools.partial(build_candidate, each, folder) for each in inputs]
-                made = {at: it for at, it, _ in isolation.run_all(jobs, probe.thread_count(), 30)}
+                made = {at: it for at, it, _ in workers.run_all(jobs, probe.thread_count(), 30)}
                 return [
                     ms.builder.BuilderResult(
                         *((it, None) if isinstance(it, str) else (None, str(it)))

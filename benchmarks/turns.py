@@ -1,39 +1,42 @@
-"""Contestants in processes of their own, which take turns at being timed."""
+"""What the scripts share: checked contestants, entered in the harness of `tvm-ext bench`."""
 
 import contextlib
-import multiprocessing
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import onnx
 import tvm
 from tvm import relax
 
 from tvm_ext import zoo
 from tvm_ext.bench.contest import relative_error
-from tvm_ext.hardware import probe
+from tvm_ext.support import turns
+from tvm_ext.support.errors import Error
 
 TURN_SECONDS = 0.1
+
+Key = TypeVar("Key")
 
 
 class Ready(NamedTuple):
     """A call that has given the right result, a wait for its device, and the bytes it moves."""
 
-    call: Callable[[], Any]
-    wait: Callable[[], Any] = lambda: None
+    call: Callable[[], object]
+    wait: Callable[[], object] = lambda: None
     moved: int = 0
 
 
 def check(label: str, out: np.ndarray, expected: np.ndarray, bound: float) -> None:
     """End a contestant whose output is wrong."""
     if not (error := relative_error([out], [expected])) <= bound:
-        sys.exit(f"{label} is wrong by {error:.2g}.")
+        raise Error(f"{label} is wrong by {error:.2g}.")
 
 
-def built_in(name: str, batch: int = 1) -> tuple[Any, np.ndarray, np.ndarray]:
+def built_in(name: str, batch: int = 1) -> tuple[onnx.ModelProto, np.ndarray, np.ndarray]:
     """A built-in model in ONNX, an input, and ONNX Runtime's output."""
     import onnxruntime
 
@@ -43,7 +46,7 @@ def built_in(name: str, batch: int = 1) -> tuple[Any, np.ndarray, np.ndarray]:
     return proto, x, onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x})[0]
 
 
-def one_call(operator: Callable[[relax.Var], Any], shape: Sequence[int]) -> tvm.IRModule:
+def one_call(operator: Callable[[relax.Var], relax.Expr], shape: Sequence[int]) -> tvm.IRModule:
     """A module of one operator."""
     builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType(shape, "float32"))
     with builder.function("main", [x]):
@@ -51,71 +54,66 @@ def one_call(operator: Callable[[relax.Var], Any], shape: Sequence[int]) -> tvm.
     return builder.get()
 
 
-def on_device(built: Any, device: Any, x: np.ndarray, *checking: Any) -> Ready:
-    """An executable, with its input on the device. `checking` is (label, expected, bound)."""
+def on_device(
+    built: tvm.runtime.Executable | tvm.runtime.Module,
+    device: tvm.runtime.Device,
+    x: np.ndarray,
+    label: str,
+    expected: np.ndarray,
+    bound: float,
+) -> Ready:
+    """An executable, with its input on the device."""
     main, data = relax.VirtualMachine(built, device)["main"], tvm.runtime.tensor(x, device)
-    label, expected, bound = checking
     for _ in range(2):  # A CUDA graph is replayed only from the second run on.
         check(label, main(data).numpy(), expected, bound)
     return Ready(lambda: main(data), device.sync, x.nbytes + expected.nbytes)
 
 
-def timed(ready: Ready, count: int) -> float:
-    """The seconds of one call, among `count` that are followed by one wait."""
-    start = time.perf_counter()
-    for _ in range(count):
-        ready.call()
-    ready.wait()
-    return (time.perf_counter() - start) / count
+def turn(ready: Ready, seconds: float = TURN_SECONDS, most: int | None = None) -> turns.Turn:
+    """Times a batch of calls that is followed by one wait."""
+
+    def mean(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            ready.call()
+        ready.wait()
+        return (time.perf_counter() - start) / count
+
+    def batch(count: int) -> list[float]:
+        mean(count // 2 + 1)  # The hardware has been another process's.
+        return [mean(count)]
+
+    return turns.of_batches(batch, seconds, most)
 
 
-def _serve(pipe: Connection, set_up: Callable[[], Ready]) -> None:
-    ready, count = set_up(), 1
-    reply: float = ready.moved
-    while True:
-        probe.wait_until_idle()
-        pipe.send(reply)
-        pipe.recv()
-        if count > 1:
-            timed(ready, count // 2)  # The hardware has been another process's.
-        reply = timed(ready, count)
-        count = max(int(TURN_SECONDS / reply), 1)
+def _entered(set_up: Callable[[], Ready]) -> tuple[int, turns.Turn]:
+    ready = set_up()
+    return ready.moved, turn(ready)
 
 
-class Field:
+class Field(Generic[Key]):
     """Contestants by any key. All are set up at once, and none is timed before that ends."""
 
-    def __init__(self, pipes: dict[Any, Connection]) -> None:
-        self._pipes = pipes
-        self.moved = {key: _reply(key, pipe) for key, pipe in pipes.items()}
+    def __init__(self, contestants: Mapping[Key, turns.Apart[int]]) -> None:
+        self._contestants, self.moved = contestants, {}
+        for key, contestant in contestants.items():
+            try:
+                self.moved[key] = contestant.ready()
+            except Error as error:
+                sys.exit(f"The contestant {key} failed: {error}")
 
-    def rounds(self, keys: Sequence[Any], count: int) -> dict[Any, list[float]]:
+    def rounds(self, keys: Sequence[Key], count: int) -> dict[Key, list[float]]:
         """Each one's seconds in `count` rounds, after one that finds how many calls fill a turn."""
-        times: dict[Any, list[float]] = {key: [] for key in keys}
-        for _ in range(count + 1):
-            for key in keys:
-                self._pipes[key].send(None)
-                times[key].append(_reply(key, self._pipes[key]))
-        return {key: seconds[1:] for key, seconds in times.items()}
-
-
-def _reply(key: Any, pipe: Connection) -> Any:
-    try:
-        return pipe.recv()
-    except EOFError:
-        sys.exit(f"The contestant {key} failed.")
+        times = turns.take([self._contestants[key].turn for key in keys], count + 1)
+        return {key: seconds[1:] for key, seconds in zip(keys, times, strict=True)}
 
 
 @contextlib.contextmanager
-def field(set_ups: Mapping[Any, Callable[[], Ready]]) -> Iterator[Field]:
+def field(set_ups: Mapping[Key, Callable[[], Ready]]) -> Iterator[Field[Key]]:
     """Start a process for each."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
     with contextlib.ExitStack() as stack:
+        contestants = {}
         for key, set_up in set_ups.items():
-            pipes[key], theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, set_up))
-            process.start()
-            theirs.close()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-        yield Field(pipes)
+            contestants[key] = turns.Apart(functools.partial(_entered, set_up))
+            stack.callback(contestants[key].close)
+        yield Field(contestants)

@@ -126,8 +126,9 @@ def test_a_saved_model_needs_no_compiler_and_keeps_to_one_pool_of_threads(tmp_pa
 import sys, time
 sys.modules["torch"] = None
 import numpy, psutil, tvm_ext
+from tvm_ext.support.turns import wait_until_idle
 model, x = tvm_ext.load("net.so"), numpy.ones((1, 32, 96, 96), "float32")
-model.run(x), tvm_ext.hardware.probe.wait_until_idle(), time.sleep(0.2)
+model.run(x), wait_until_idle(), time.sleep(0.2)
 def switches():
     threads = (psutil.Process(each.id) for each in psutil.Process().threads())
     return {each.pid: each.num_ctx_switches().voluntary for each in threads}

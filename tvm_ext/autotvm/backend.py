@@ -3,7 +3,7 @@
 import os
 import platform
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import tvm
 from tvm import tirx
@@ -14,11 +14,16 @@ from tvm_ext import targets
 from tvm_ext.codegen import shared_library
 from tvm_ext.hardware import libraries, probe
 from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import InstantiationError
 from tvm_ext.passes import routes
 from tvm_ext.runtime import threads
+from tvm_ext.support import files
 from tvm_ext.support.errors import Error
 from tvm_ext.targets import gpu_targets
+
+if TYPE_CHECKING:
+    from tvm_ext.boards import Session
 
 ENTRY = "tuned_kernel"
 
@@ -35,13 +40,13 @@ def _host(target: Target) -> Target:
     return target if is_cpu(target) else target.host or targets.target("host")
 
 
-def rule_out(func: Any, target: Target) -> None:
+def rule_out(func: tirx.PrimFunc, target: Target) -> None:
     """Refuse a kernel that the hardware description shows to be hopeless."""
     if not is_cpu(target):
         return
-    cpu = targets.hardware(target)
+    cpu = targets.cpu(target)
 
-    def visit(loop: Any) -> None:
+    def visit(loop: tirx.For) -> None:
         if loop.kind == tirx.ForKind.VECTORIZED and isinstance(loop.extent, tirx.IntImm):
             widths.append(int(loop.extent))
 
@@ -53,16 +58,17 @@ def rule_out(func: Any, target: Target) -> None:
         )
 
 
-def build(func: Any, target: Target, library: Path) -> None:
+def build(func: tirx.PrimFunc, target: Target, library: Path) -> None:
     """Generate the code, and link it as `library`."""
     with target:
         module = tirx.build(func.with_attr("global_symbol", ENTRY), target)
     for route in routes.modules(target):
         module.import_module(route)
-    shared_library.save(module, targets.hardware(_host(target)).arch, library)
+    with files.telling_of_no_room():
+        shared_library.save(module, targets.host_arch(_host(target)), library)
 
 
-def device(target: Target, session: Any = None) -> Any:
+def device(target: Target, session: "Session | None" = None) -> tvm.runtime.Device:
     """The device that runs the kernels, here or on the board of `session`."""
     if is_cpu(target):
         return session.remote.cpu() if session else tvm.cpu()
@@ -70,7 +76,7 @@ def device(target: Target, session: Any = None) -> Any:
     return session.device(kind, which) if session else gpu_targets.handle(kind, which)
 
 
-def description(target: Target, session: Any = None) -> Any:
+def description(target: Target, session: "Session | None" = None) -> Gpu:
     """The description of that device, for a GPU's target."""
     which = targets.placement(target).device
     if session:
@@ -83,13 +89,13 @@ def start_runtime(target: Target) -> None:
     for name in targets.libs(target):
         libraries.require(name)
     if is_cpu(target):
-        os.environ["TVM_NUM_THREADS"] = str(targets.hardware(target).cores)
+        os.environ["TVM_NUM_THREADS"] = str(targets.cpu(target).cores)
         threads.prepare()
 
 
 def check_runs_here(target: Target) -> None:
     """Refuse a target whose timings on this machine would belong to no real hardware."""
-    cpu, host = targets.hardware(_host(target)), probe.host_cpu()
+    cpu, host = targets.cpu(_host(target)), probe.host_cpu()
     features = targets.required_features(_host(target))
     missing = probe.missing_features(features, platform.machine(), probe.host_cpuinfo())
     if cpu.arch != host.arch or missing:
@@ -106,9 +112,9 @@ def check_runs_here(target: Target) -> None:
         )
 
 
-def check_device(target: Target, session: Any = None) -> None:
+def check_device(target: Target, session: "Session | None" = None) -> None:
     """Refuse a GPU's target that does not describe the device that it would be timed on."""
-    planned, found = targets.hardware(target), description(target, session)
+    planned, found = targets.gpu(target), description(target, session)
     if planned != found:
         raise Error(
             f"The target describes {planned.name}, but the device is {found.name}.",
@@ -119,10 +125,10 @@ def check_device(target: Target, session: Any = None) -> None:
 def check_runs_on(target: Target, board: Cpu, key: str) -> None:
     """The same for a board. An x86 board tells only its level of instructions, not its model."""
 
-    def essentials(cpu: Cpu) -> tuple[Any, ...]:
+    def essentials(cpu: Cpu) -> tuple[object, ...]:
         return cpu.arch, cpu.cores, cpu.lanes, cpu.registers, cpu.is_arm and cpu.mcpu
 
-    if essentials(cpu := targets.hardware(_host(target))) != essentials(board):
+    if essentials(cpu := targets.cpu(_host(target))) != essentials(board):
         raise Error(
             f"The target is {cpu}; but board {key} is {board}.",
             "Tune for the board's own description: leave out --target, or use board.target.",

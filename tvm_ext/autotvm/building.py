@@ -1,13 +1,10 @@
 """What a worker does to build one candidate."""
 
-import errno
-import os
 import secrets
 import zlib
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tvm_ffi import structural_hash
@@ -18,9 +15,12 @@ from tvm_ext.autotvm.space import ConfigSpace
 from tvm_ext.autotvm.task_kinds import Task
 from tvm_ext.kernels.config import InstantiationError
 from tvm_ext.records.record import ErrorNo
-from tvm_ext.support.errors import Error, gist
+from tvm_ext.support.errors import Error, MissingToolError, gist
 
-_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+_LONGEST_REASON = 400
+
+#: Equal for candidates whose knobs differ but whose code and arguments do not.
+Identity = tuple[int, ...]
 
 
 @dataclass
@@ -30,13 +30,14 @@ class Build:
     space: ConfigSpace | None = None
     flop: int = 0
     layouts: list[str] | None = None
-    #: Equal for candidates whose knobs differ but whose code and arguments do not.
-    identity: tuple[Any, ...] = field(default=())
+    identity: Identity = ()
     built: Built | None = None
     failure: Outcome | None = None
 
 
-def build(task: Task, knobs: Mapping[str, Any], folder: Path, known: Container[Any]) -> Build:
+def build(
+    task: Task, knobs: Mapping[str, object], folder: Path, known: Container[Identity]
+) -> Build:
     """Build the task's kernel for `knobs` in `folder`, unless its identity is among `known`."""
     result = Build()
     try:
@@ -51,23 +52,18 @@ def build(task: Task, knobs: Mapping[str, Any], folder: Path, known: Container[A
         if result.identity not in known:
             result.built = _write(program, task, folder)
     except InstantiationError as error:
-        result.failure = Outcome([], ErrorNo.INSTANTIATION_ERROR, _first_line(error))
+        result.failure = Outcome([], ErrorNo.INSTANTIATION_ERROR, error.cause[:_LONGEST_REASON])
+    # A missing linker or a full disk is no fault of the candidate, and must not mark it.
+    except MissingToolError:
+        raise
+    except OSError as error:
+        raise Error(
+            f"Cannot write to {folder.parent}: {gist(error)}",
+            "Free some space there, or set TMPDIR. The same command then resumes.",
+        ) from error
     except Exception as error:
-        # A full disk or a missing linker is no fault of the candidate, and must not mark it.
-        if isinstance(error, OSError) or any(text in str(error) for text in _NO_ROOM):
-            raise Error(
-                f"Cannot write to {folder.parent}: {gist(error)}",
-                "Free some space there, or set TMPDIR. The same command then resumes.",
-            ) from error
-        if "needs a linker" in str(error):
-            raise
-        reason = _first_line(error) if isinstance(error, Error) else gist(error)
-        result.failure = Outcome([], ErrorNo.COMPILE_HOST, reason)
+        result.failure = Outcome([], ErrorNo.COMPILE_HOST, gist(error)[:_LONGEST_REASON])
     return result
-
-
-def _first_line(error: Error) -> str:
-    return str(error).partition("\n")[0][:400]
 
 
 def _write(program: Program, task: Task, folder: Path) -> Built:

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import tvm_ffi
 
@@ -21,13 +20,15 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def _call(name: str, *arguments: object) -> None:
     if status := getattr(_driver(), name)(*arguments):
         raise RuntimeError(f"{name} failed with the CUDA error {status}.")
 
 
 @contextlib.contextmanager
-def captured(device: Any, calls: Sequence[Callable[[], Any]]) -> Iterator[Callable[[int], float]]:
+def captured(
+    device: tvm_ffi.Device, calls: Sequence[Callable[[], object]]
+) -> Iterator[Callable[[int], float]]:
     """Gives a function that replays `calls` so many times, and returns the seconds of one call.
 
     The graph must not outlive this block: TVM's pool lends it scratch memory that it may free.

@@ -6,24 +6,23 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tvm.target import Target
 
 from tvm_ext import targets
-from tvm_ext.autotvm import backend, isolation, timing
-from tvm_ext.autotvm.device_worker import DeviceWorker
+from tvm_ext.autotvm import backend, timing
 from tvm_ext.autotvm.program import Outcome
 from tvm_ext.hardware import probe
 from tvm_ext.records import record
 from tvm_ext.records.record import ErrorNo
 from tvm_ext.support.errors import Error
+from tvm_ext.support.workers import Died, Worker
 
 
-def check_positive(name: str, value: Any, whole: bool = False) -> None:
+def check_positive(name: str, value: float, whole: bool = False) -> None:
     """Refuse what is not a positive number."""
-    kinds = int if whole else int | float
-    if isinstance(value, bool) or not isinstance(value, kinds) or not 0 < value < math.inf:
+    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+    if not is_number or not 0 < value < math.inf:
         raise Error(f"{name} is {value!r}.", f"Give a positive {'whole ' * whole}number.")
 
 
@@ -68,7 +67,8 @@ class LocalRunner(Runner):
 
     def __init__(self, timeout: float = 20, repeat: int = 3, min_repeat_ms: float = 15) -> None:
         super().__init__(timeout, repeat, min_repeat_ms)
-        self._device_worker = DeviceWorker()
+        self._for_cpus: Worker[list[Outcome]] = Worker(fresh=False)
+        self._for_gpus: Worker[list[Outcome]] = Worker(fresh=True)
 
     def machine(self, target: Target) -> str:
         if targets.is_emulated(target):
@@ -78,21 +78,23 @@ class LocalRunner(Runner):
 
     def run(self, heats: Sequence[timing.Heat]) -> Iterator[tuple[int, list[Outcome], float]]:
         for position, heat in enumerate(heats):
-            start, result = time.monotonic(), self._run_isolated(heat)
-            if isinstance(result, isolation.Died):
-                error_no = ErrorNo.RUN_TIMEOUT if result.timed_out else ErrorNo.RUNTIME_DEVICE
-                result = timing.failed(heat, error_no, result.reason)
-            yield position, result, time.monotonic() - start
+            start = time.monotonic()
+            yield position, self._run_one(heat), time.monotonic() - start
 
-    def _run_isolated(self, heat: timing.Heat) -> Any:
-        if backend.is_cpu(heat.target):
-            job = functools.partial(timing.run_here, heat)
-            ((_, result, _),) = isolation.run_all([job], 1, self.limit(heat))
+    def _run_one(self, heat: timing.Heat) -> list[Outcome]:
+        on_cpu = backend.is_cpu(heat.target)
+        worker, is_sound = self._for_cpus if on_cpu else self._for_gpus, False
+        try:
+            result = worker.call(functools.partial(timing.run_here, heat), self.limit(heat))
+            if isinstance(result, Died):
+                error_no = ErrorNo.RUN_TIMEOUT if result.timed_out else ErrorNo.RUNTIME_DEVICE
+                return timing.failed(heat, error_no, result.reason)
+            is_sound = not any(outcome.error_no for outcome in result)
             return result
-        result = self._device_worker.call(timing.run_here, heat, self.limit(heat))
-        if isinstance(result, isolation.Died) or any(outcome.error_no for outcome in result):
-            self._device_worker.stop()  # the kernel may have damaged the driver's state
-        return result
+        finally:
+            # A fork costs little, and a kernel that failed may have damaged the driver's state.
+            if on_cpu or not is_sound:
+                worker.stop()
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,9 @@ class MeasureOption:
     runner: Runner
 
 
-def measure_option(builder: Any = "local", runner: Any = "local") -> MeasureOption:
+def measure_option(
+    builder: LocalBuilder | str = "local", runner: Runner | str = "local"
+) -> MeasureOption:
     """A builder and a runner. "local" stands for the local one with its defaults."""
     builder = LocalBuilder() if builder == "local" else builder
     runner = LocalRunner() if runner == "local" else runner

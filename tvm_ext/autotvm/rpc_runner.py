@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tvm.target import Target
 
@@ -15,10 +15,10 @@ from tvm_ext.autotvm.program import Outcome
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.records import record
 from tvm_ext.records.record import ErrorNo
-from tvm_ext.support.errors import Error
+from tvm_ext.support.errors import Error, SessionLimitError
 
 if TYPE_CHECKING:
-    from tvm_ext.boards import Session
+    from tvm_ext.boards import PoolEntry, Session
 
 log = logging.getLogger("tvm_ext.autotvm")
 
@@ -76,8 +76,8 @@ class RPCRunner(Runner):
             return 1  # A board's process takes over a tracker that has gone.
 
     def run(self, heats: Sequence[timing.Heat]) -> Iterator[tuple[int, list[Outcome], float]]:
-        waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        waiting: queue.SimpleQueue[tuple[int, timing.Heat]] = queue.SimpleQueue()
+        done: queue.SimpleQueue[tuple[int, list[Outcome], float] | Exception] = queue.SimpleQueue()
         sessions: list[Session] = []
         stopping = threading.Event()
         for job in enumerate(heats):
@@ -121,10 +121,10 @@ class RPCRunner(Runner):
                         break
                     with session.guard():
                         return timing.run_on(session, heat)
+                except SessionLimitError as error:
+                    return timing.failed(heat, ErrorNo.RUN_TIMEOUT, error.cause)
                 except Error as error:
-                    reason = str(error).partition("\n")[0]
-                if "reached its limit" in reason:
-                    return timing.failed(heat, ErrorNo.RUN_TIMEOUT, reason)
+                    reason = error.cause
                 if not session.closed or stopping.is_set():
                     return timing.failed(heat, ErrorNo.RUNTIME_DEVICE, reason)
                 log.info("%s Its trial goes to the next free board.", reason)
@@ -146,7 +146,7 @@ class RPCRunner(Runner):
                     raise
                 time.sleep(0.25)
 
-    def _pool(self) -> list[Any]:
+    def _pool(self) -> list["PoolEntry"]:
         from tvm_ext import boards
 
         return [entry for entry in boards.pool(self.tracker) if entry.key == self.key]

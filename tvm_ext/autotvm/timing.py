@@ -10,22 +10,28 @@ import functools
 import itertools
 import math
 import secrets
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tvm
+from tvm.rpc import RPCSession
+from tvm.runtime import Device, Module, Tensor
 from tvm.target import Target
+from tvm_ffi import Function
 
 from tvm_ext import targets
 from tvm_ext.autotvm import backend, cuda_replay
 from tvm_ext.autotvm.program import Built, Check, Outcome
-from tvm_ext.hardware import probe
 from tvm_ext.records.record import ErrorNo
+from tvm_ext.support import turns
 from tvm_ext.support.errors import Error, gist
+from tvm_ext.support.turns import Turn
+
+if TYPE_CHECKING:
+    from tvm_ext.boards import Session
 
 _FLUSH = "cache_flush_cpu_non_first_arg"
 _MOST_COPIES = 256
@@ -55,14 +61,10 @@ def run_here(heat: Heat) -> list[Outcome]:
         backend.start_runtime(heat.target)
         return _run(heat, None)
     except (Error, RuntimeError, ValueError, TypeError) as error:
-        return failed(heat, ErrorNo.RUNTIME_DEVICE, _gist(error))
+        return failed(heat, ErrorNo.RUNTIME_DEVICE, gist(error))
 
 
-def _gist(error: Exception) -> str:
-    return str(error).partition("\n")[0] if isinstance(error, Error) else gist(error)
-
-
-def run_on(session: Any, heat: Heat) -> list[Outcome]:
+def run_on(session: "Session", heat: Heat) -> list[Outcome]:
     """Run the heat on the board of `session`."""
     return _run(heat, session)
 
@@ -72,9 +74,10 @@ def failed(heat: Heat, error_no: ErrorNo, reason: str) -> list[Outcome]:
     return [Outcome([], error_no, reason) for _ in heat.entrants]
 
 
-def _run(heat: Heat, session: Any) -> list[Outcome]:
-    device, remote = backend.device(heat.target, session), session and session.remote
-    outcomes, turns = [], []
+def _run(heat: Heat, session: "Session | None") -> list[Outcome]:
+    device, remote = backend.device(heat.target, session), session.remote if session else None
+    outcomes: list[Outcome] = []
+    entered: list[tuple[Turn, Outcome]] = []
     for built, check in heat.entrants:
         module = _load(built, remote)
         arrays = [np.load(path, mmap_mode="r") for path in built.arguments]
@@ -92,19 +95,22 @@ def _run(heat: Heat, session: Any) -> list[Outcome]:
             cold = backend.is_cpu(heat.target) and _should_flush(built, arrays, remote)
             turn = _by_evaluator(module, device, tensors, heat, cold)
         outcomes.append(Outcome([]))
-        turns.append((turn, outcomes[-1].costs))
-    for number in range(heat.rounds * bool(turns)):
-        # Rotating the order spreads a drifting clock over everyone.
-        first = number % len(turns)
-        for turn, costs in turns[first:] + turns[:first]:
-            if len(turns) > 1 and backend.is_cpu(heat.target) and targets.libs(heat.target):
-                # A library has threads of its own, which must not meet ours still spinning.
-                time.sleep(_SPIN_SECONDS) if remote else probe.wait_until_idle()
-            costs.append(float(f"{max(turn(), _SHORTEST_SECONDS):.5g}"))
+        entered.append((turn, outcomes[-1]))
+    if len(entered) > 1 and backend.is_cpu(heat.target) and targets.libs(heat.target):
+        entered = [(functools.partial(_once_idle, turn, remote), at) for turn, at in entered]
+    times = turns.take([turn for turn, _ in entered], heat.rounds)
+    for (_, outcome), found in zip(entered, times, strict=True):
+        outcome.costs.extend(float(f"{max(each, _SHORTEST_SECONDS):.5g}") for each in found)
     return outcomes
 
 
-def _load(built: Built, remote: Any) -> Any:
+def _once_idle(turn: Turn, remote: RPCSession | None) -> float:
+    """A library has threads of its own, which must not meet ours still spinning."""
+    time.sleep(_SPIN_SECONDS) if remote else turns.wait_until_idle()
+    return turn()
+
+
+def _load(built: Built, remote: RPCSession | None) -> Module:
     if not remote:
         return tvm.runtime.load_module(str(built.library))
     # A loader hands back the library that it already has under a name, so each gets its own.
@@ -116,8 +122,8 @@ def _load(built: Built, remote: Any) -> Any:
 
 
 def _with_copied_weights(
-    built: Built, arrays: list[np.ndarray], tensors: list[Any], footprint: int
-) -> list[list[Any]]:
+    built: Built, arrays: list[np.ndarray], tensors: list[Tensor], footprint: int
+) -> list[list[Tensor]]:
     """The arguments of calls whose weights together fill `footprint`."""
     size = sum(arrays[at].nbytes for at in built.weights)
     copies = min(min(footprint, _MOST_COPIED_BYTES) // size, _MOST_COPIES) if size else 1
@@ -128,7 +134,7 @@ def _with_copied_weights(
     return calls
 
 
-def _by_replay(kernel: Any, calls: list[list[Any]], heat: Heat) -> Callable[[], float] | None:
+def _by_replay(kernel: Function, calls: list[list[Tensor]], heat: Heat) -> Turn | None:
     """None for a kernel that a graph cannot hold, such as one that waits for the device."""
     device = calls[0][0].device
     bound = [functools.partial(kernel, *arguments) for arguments in calls]
@@ -147,44 +153,30 @@ def _by_replay(kernel: Any, calls: list[list[Any]], heat: Heat) -> Callable[[], 
     return turn
 
 
-def _by_cycling(kernel: Any, calls: list[list[Any]], heat: Heat) -> Callable[[], float]:
+def _by_cycling(kernel: Function, calls: list[list[Tensor]], heat: Heat) -> Turn:
     if targets.libs(heat.target):
         for call in calls[1:]:
             kernel(*call)  # a library reorders the weights that it has not seen
     cycle = itertools.cycle(calls)
-
-    def turn() -> float:
-        kernel(*next(cycle))  # wakes the threads and fetches the input
-        times: list[float] = []
-        deadline = (start := time.perf_counter()) + heat.turn_seconds
-        while not times or start < deadline:
-            kernel(*next(cycle))
-            times.append((end := time.perf_counter()) - start)
-            start = end
-        return statistics.median(times)
-
-    return turn
+    return turns.of_calls(lambda: kernel(*next(cycle)), heat.turn_seconds)
 
 
-def _should_flush(built: Built, arrays: list[np.ndarray], remote: Any) -> bool:
+def _should_flush(built: Built, arrays: list[np.ndarray], remote: RPCSession | None) -> bool:
     """TVM's flush takes the output too, so it is the truer picture only if that is smaller."""
     weights, outputs = (
         sum(arrays[at].nbytes for at in of) for of in (built.weights, built.outputs)
     )
     with contextlib.suppress(AttributeError):
-        return bool(weights > outputs and remote.get_function(_FLUSH))
+        return bool(remote and weights > outputs and remote.get_function(_FLUSH))
     return False
 
 
 def _by_evaluator(
-    module: Any, device: Any, tensors: list[Any], heat: Heat, cold: bool
-) -> Callable[[], float]:
-    def times(number: int, repeat: int) -> Sequence[float]:
-        evaluator = module.time_evaluator(
-            backend.ENTRY, device, number=number, repeat=repeat, f_preproc=_FLUSH if cold else ""
-        )
-        return list(evaluator(*tensors).results)
+    module: Module, device: Device, tensors: list[Tensor], heat: Heat, cold: bool
+) -> Turn:
+    def times(runs: int) -> Sequence[float]:
+        each = {"number": 1, "repeat": runs, "f_preproc": _FLUSH}
+        settings = each if cold else {"number": runs, "repeat": 1}
+        return list(module.time_evaluator(backend.ENTRY, device, **settings)(*tensors).results)
 
-    runs = max(round(heat.turn_seconds / max(times(1, 1)[0], 1e-6)), 1)
-    shape = (1, min(runs, _MOST_FLUSHED_RUNS)) if cold else (runs, 1)
-    return lambda: statistics.median(times(*shape))
+    return turns.of_batches(times, heat.turn_seconds, _MOST_FLUSHED_RUNS if cold else None)

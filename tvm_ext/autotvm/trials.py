@@ -5,19 +5,20 @@ import functools
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tvm.target import Target
 
-from tvm_ext.autotvm import building, isolation
-from tvm_ext.autotvm.building import Build
+from tvm_ext.autotvm import building
+from tvm_ext.autotvm.building import Build, Identity
 from tvm_ext.autotvm.measure import MeasureOption
 from tvm_ext.autotvm.program import Outcome
 from tvm_ext.autotvm.task_kinds import Task
 from tvm_ext.autotvm.timing import Heat
 from tvm_ext.records.record import ErrorNo, Record, Rematch
+from tvm_ext.support import workers
 from tvm_ext.support.errors import Error
 
 _REMATCH_ROUNDS = 9
@@ -29,7 +30,7 @@ class Candidate(NamedTuple):
     """A task with values for its knobs; with none, its default."""
 
     task: Task
-    knobs: Mapping[str, Any]
+    knobs: Mapping[str, object]
 
 
 class Trials:
@@ -38,7 +39,7 @@ class Trials:
     def __init__(self, option: MeasureOption, target: Target) -> None:
         self.builder, self.runner, self.target = option.builder, option.runner, target
         self.machine = self.runner.machine(target)
-        self._known: dict[Any, Outcome] = {}
+        self._known: dict[Identity, Outcome] = {}
 
     def width(self) -> int:
         """The size of a batch that keeps every worker and every board busy."""
@@ -47,7 +48,7 @@ class Trials:
     def measure(self, candidates: Sequence[Candidate]) -> Iterator[tuple[Task, Record]]:
         """A record for each candidate, as soon as there is one."""
         with self._built(candidates, self._known) as builds:
-            twins: dict[Any, list[int]] = {}
+            twins: dict[Identity, list[int]] = {}
             for at, (build, _) in enumerate(builds):
                 if outcome := build.failure or self._known.get(build.identity):
                     yield candidates[at].task, self._record(candidates[at], *builds[at], outcome)
@@ -70,7 +71,7 @@ class Trials:
         """Time `challengers` in turns with `default`. Gives no records if the default fails."""
         candidates = [default, *challengers]
         with self._built(candidates, ()) as builds:
-            distinct: dict[Any, tuple[Candidate, Build]] = {}
+            distinct: dict[Identity, tuple[Candidate, Build]] = {}
             for candidate, (build, _) in zip(candidates, builds, strict=True):
                 if build.built:
                     distinct.setdefault(build.identity, (candidate, build))
@@ -106,7 +107,7 @@ class Trials:
 
     @contextlib.contextmanager
     def _built(
-        self, candidates: Sequence[Candidate], known: Any
+        self, candidates: Sequence[Candidate], known: Container[Identity]
     ) -> Iterator[list[tuple[Build, float]]]:
         for candidate in candidates:
             # Workers inherit the example, and a template's own fault is reported by its build.
@@ -122,10 +123,10 @@ class Trials:
                 for candidate in candidates
             ]
             builds = {}
-            for at, build, seconds in isolation.run_all(
+            for at, build, seconds in workers.run_all(
                 jobs, self.builder.n_parallel, self.builder.timeout
             ):
-                if isinstance(build, isolation.Died):
+                if isinstance(build, workers.Died):
                     error_no = ErrorNo.BUILD_TIMEOUT if build.timed_out else ErrorNo.COMPILE_HOST
                     build = Build(failure=Outcome([], error_no, f"In its build, {build.reason}"))
                 if build.space and not candidates[at].knobs:
@@ -133,8 +134,8 @@ class Trials:
                 builds[at] = build, seconds
             yield [builds[at] for at in range(len(candidates))]
 
-    def _heat(self, entrants: Sequence[tuple[Task, Any]], rounds: int) -> Heat:
-        checked = [(build.built, task.check()) for task, build in entrants]
+    def _heat(self, entrants: Sequence[tuple[Task, Build]], rounds: int) -> Heat:
+        checked = [(build.built, task.check()) for task, build in entrants if build.built]
         footprint = entrants[0][0].footprint
         return Heat(checked, self.target, footprint, rounds, self.runner.min_repeat_ms / 1e3)
 

@@ -11,6 +11,7 @@ import numpy as np
 #: The bound on max |out - ref| / max |ref| for a whole float32 model.
 TOLERANCE = 5e-4
 TF32_TOLERANCE = 2e-2
+TURN_SECONDS = 0.4
 OURS = "tvm_ext"
 #: Ours without the target's libraries, and ours without tuning records.
 NO_LIBS, NO_RECORDS = "no-libs", "no-records"

@@ -1,29 +1,44 @@
 """A benchmark on this machine."""
 
 import contextlib
-import multiprocessing
+import functools
+import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import onnx
 import tvm
 
 from tvm_ext import api, targets, zoo
-from tvm_ext.bench import worker
-from tvm_ext.bench.contest import NO_LIBS, OURS, Contest, Entry, Outcome, relative_error
+from tvm_ext.bench.contest import (
+    NO_LIBS,
+    OURS,
+    TURN_SECONDS,
+    Contest,
+    Entry,
+    Outcome,
+    relative_error,
+)
 from tvm_ext.bench.contestants import CONTESTANTS, Job
 from tvm_ext.hardware import probe
 from tvm_ext.records import record, store
 from tvm_ext.runtime import arrays
 from tvm_ext.runtime.signature import Signature
-from tvm_ext.support import progress
+from tvm_ext.support import progress, turns
 from tvm_ext.support.errors import Error, notice, suggest
+from tvm_ext.support.plugins import import_plugins
 from tvm_ext.support.relax_utils import bindings, op_name
 from tvm_ext.targets import gpu_targets
+
+T = TypeVar("T")
+#: A contestant's outputs, and the seconds of its set-up.
+_Ready = tuple[list[np.ndarray], float]
+
+_WARM_UP_SECONDS = 0.1
 
 
 def run(
@@ -47,23 +62,20 @@ def run(
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_ext-")))
         file = _file_for_peers(contest, signature, folder)
-        pipes, outputs = {}, {}
+        contestants, outputs = [], {}
         for entry in entries:
             progress.report(f"Setting up {entry.name}")
             (scratch := folder / entry.name).mkdir()
             job = Job(contest, file, signature, threads, scratch)
-            pipes[entry.name] = stack.enter_context(_started(entry.name, job, given))
-            if reply := _reply(entry, pipes[entry.name]):
-                outputs[entry.name], entry.setup_seconds = reply
+            apart = turns.Apart(functools.partial(_set_up, entry.name, job, given))
+            stack.callback(apart.close)
+            contestants.append(functools.partial(_unless_failed, entry, apart.turn))
+            if ready := _unless_failed(entry, apart.ready):
+                outputs[entry.name], entry.setup_seconds = ready
             elif entry.name == OURS:
                 raise Error(entry.failure)
-        for number in range(rounds):
-            progress.report("Timing", number, rounds)
-            # Rotating the order spreads a drifting clock over everyone.
-            for entry in entries[number % len(entries) :] + entries[: number % len(entries)]:
-                if not entry.failure:
-                    pipes[entry.name].send(None)
-                    entry.rounds += filter(None, [_reply(entry, pipes[entry.name])])
+        for entry, times in zip(entries, turns.take(contestants, rounds), strict=True):
+            entry.rounds = times
     reference = next(name for name in CONTESTANTS if name in outputs)
     for entry in entries:
         if entry.name in outputs and entry.name != reference:
@@ -140,28 +152,22 @@ def _dim_field(size: int | str) -> str:
     return "dim_value" if isinstance(size, int) else "dim_param"
 
 
-@contextlib.contextmanager
-def _started(name: str, job: Job, inputs: list[np.ndarray]) -> Iterator[Connection]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=worker.serve, args=(theirs, name, job, inputs), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        process.kill()
-        process.join()
-        ours.close()
+def _set_up(name: str, job: Job, inputs: list[np.ndarray]) -> tuple[_Ready, turns.Turn]:
+    """In the contestant's own process."""
+    os.environ["TVM_NUM_THREADS"] = str(job.threads)
+    import_plugins(job.contest.plugins)
+    start = time.perf_counter()
+    with store.applying(store.load(job.contest.records)):
+        model = CONTESTANTS[name].load(job)
+    outputs = [np.array(each) for each in model(inputs)]
+    turn = turns.of_calls(lambda: model(inputs), TURN_SECONDS, _WARM_UP_SECONDS)
+    return (outputs, time.perf_counter() - start), turn
 
 
-def _reply(entry: Entry, pipe: Connection) -> Any:
-    """What the contestant's process answers, or None once it has failed."""
+def _unless_failed(entry: Entry, step: Callable[[], T]) -> T | None:
+    """What `step` gives, or None once the contestant has failed."""
     try:
-        reply = pipe.recv()
-    except (EOFError, ConnectionError):
-        reply = "its process died"
-    if isinstance(reply, str):
-        entry.failure = reply
+        return None if entry.failure else step()
+    except Error as error:
+        entry.failure = " ".join(str(error).splitlines())
         return None
-    return reply

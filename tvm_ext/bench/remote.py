@@ -1,25 +1,33 @@
 """A benchmark on a board, where only TVM's builds can run."""
 
-import statistics
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from tvm_ext import api, targets
 from tvm_ext._tvm.patching import disabled
-from tvm_ext.bench.contest import NO_LIBS, OURS, Contest, Entry, Outcome, relative_error
+from tvm_ext.bench.contest import (
+    NO_LIBS,
+    OURS,
+    TURN_SECONDS,
+    Contest,
+    Entry,
+    Outcome,
+    relative_error,
+)
 from tvm_ext.bench.contestants import BUILDS, CONTESTANTS, build
 from tvm_ext.bench.local import is_quantized
+from tvm_ext.boards import Session
 from tvm_ext.boards.choice import target_for
 from tvm_ext.runtime import arrays
 from tvm_ext.runtime.signature import Signature
-from tvm_ext.support import progress
+from tvm_ext.support import progress, turns
 from tvm_ext.support.errors import Error
 
-_TURN_SECONDS = 0.4
+_MOST_RUNS = 100
 
 
 def run(
@@ -27,7 +35,7 @@ def run(
     against: Sequence[str] | None,
     inputs: Path | None,
     rounds: int,
-    connect: Callable[[], AbstractContextManager[Any]],
+    connect: Callable[[], AbstractContextManager[Session]],
 ) -> Outcome:
     """Time tvm_ext on the board, beside stock TVM unless `against` is empty.
 
@@ -58,12 +66,10 @@ def run(
                 name: session.load(Path(folder, f"{name}.so"), device=device) for name in names
             }
             outputs = {name: model.run(*given) for name, model in models.items()}
-            for number in range(rounds):
-                progress.report("Timing", number, rounds)
-                for entry in entries:
-                    runs = round(_TURN_SECONDS / entry.median) if entry.rounds else 1
-                    times = models[entry.name].time(given, min(max(runs, 1), 100))
-                    entry.rounds.append(statistics.median(times))
+            batches = (functools.partial(model.time, given) for model in models.values())
+            contestants = [turns.of_batches(each, TURN_SECONDS, _MOST_RUNS) for each in batches]
+            for entry, times in zip(entries, turns.take(contestants, rounds), strict=True):
+                entry.rounds = times
     if "tvm" not in outputs:
         with disabled():
             outputs["tvm"] = api.compile(mod).run(*given)

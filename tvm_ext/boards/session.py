@@ -7,7 +7,11 @@ import math
 import socket
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from tvm.rpc import RPCSession
+from tvm.runtime import Device
+from tvm_ffi import Function
 
 from tvm_ext._tvm import rpc
 from tvm_ext.boards import facts
@@ -20,7 +24,7 @@ from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.native import opencl as opencl_runtime
 from tvm_ext.native.build import SOURCES, build
 from tvm_ext.native.runtime import ARCHITECTURES
-from tvm_ext.support.errors import Error, gist, suggest
+from tvm_ext.support.errors import Error, SessionLimitError, gist, suggest
 from tvm_ext.support.files import PathLike
 from tvm_ext.targets import opencl_devices as opencl
 
@@ -28,7 +32,24 @@ if TYPE_CHECKING:
     from tvm_ext.runtime.model import Model
 
 _HANDSHAKE_SECONDS = 15
-_RPC_PREAMBLE = "Error caught from RPC call:"
+
+
+class _Said(NamedTuple):
+    """What a board's failure says. RPC carries it as text alone."""
+
+    timed_out: bool
+    #: How its code crashed, if it did.
+    crash: str
+    message: str
+
+    @classmethod
+    def parse(cls, error: Exception) -> "_Said":
+        text = str(error)
+        return cls(
+            "RPCSessionTimeoutError" in f"{type(error).__name__}: {text}",
+            text.partition("The session crashed: ")[2].partition("\n")[0],
+            text.rpartition("Error caught from RPC call:")[2].strip(),
+        )
 
 
 def connect(
@@ -76,7 +97,7 @@ def connect(
 
 def check_seconds(name: str, value: float) -> None:
     """Refuse a time limit that is not a positive number."""
-    if not (isinstance(value, int | float) and math.isfinite(value) and 0 < value < 1e9):
+    if not (isinstance(value, int | float) and 0 < value < 1e9):
         raise Error(f"{name} is {value!r}.", "Give a positive number of seconds.")
 
 
@@ -87,7 +108,9 @@ def _keys(status: dict[str, Any]) -> list[str]:
 class Session:
     """The sole use of one board, until it is closed. `connect` makes one."""
 
-    def __init__(self, key: str, remote: Any, handle: socket.socket, limit: float | None) -> None:
+    def __init__(
+        self, key: str, remote: RPCSession, handle: socket.socket, limit: float | None
+    ) -> None:
         self.key = key
         #: TVM's `RPCSession`. Use it within `guard()`.
         self.remote = remote
@@ -112,18 +135,19 @@ class Session:
         with self.guard():
             return opencl.described(self._opencl)[opencl.position(self._opencl, device)]
 
-    def opencl(self, device: int | str | None = None) -> Any:
+    def opencl(self, device: int | str | None = None) -> Device:
         """TVM's handle for that device. `remote` can load OpenCL code from then on."""
         with self.guard():
             return self.remote.cl(opencl.position(self._opencl, device))
 
-    def device(self, kind: str, which: int | str | None) -> Any:
+    def device(self, kind: str, which: int | str | None) -> Device:
         """`opencl` for any kind of GPU. CUDA and ROCm need a stock server, and go by number."""
         if kind == "opencl":
             return self.opencl(which)
         with self.guard():
             number = str(which or 0)
-            if number.isdecimal() and (found := self.remote.device(kind, int(number))).exist:
+            is_number = number.isdecimal() and len(number) < 10
+            if is_number and (found := self.remote.device(kind, int(number))).exist:
                 return found
         raise Error(
             f"Board {self.key} has no {kind} device with the number {number}.",
@@ -182,20 +206,19 @@ class Session:
         self.close()
 
     def _explain(self, error: Exception) -> Error:
-        text = f"{type(error).__name__}: {error}"
+        said = _Said.parse(error)
         # The board's own word is lost if the limit fell between two calls.
         expired = time.monotonic() - self._opened > (self._limit or math.inf)
-        if self._limit and (expired or "RPCSessionTimeoutError" in text):
+        if self._limit and (expired or said.timed_out):
             self.close()
-            return Error(
+            return SessionLimitError(
                 f"The session on board {self.key} reached its limit of {self._limit:g} s.",
                 "A kernel may be looping. If the work is just long, raise session_timeout.",
             )
-        if "The session crashed" in text:
+        if said.crash:
             self.close()
-            reason = text.partition("The session crashed: ")[2].partition("\n")[0]
             return Error(
-                f"The code crashed on board {self.key}: {reason}.",
+                f"The code crashed on board {self.key}: {said.crash}.",
                 "Check its schedule, its target and the board's memory. Connect again to go on.",
             )
         if self._closed or not self._answers():
@@ -206,7 +229,7 @@ class Session:
             )
         if self._uses_opencl:
             # RPC drops an error's kind. The runtime's have a cause, a build log and a remedy.
-            return Error(f"On board {self.key}: {str(error).rpartition(_RPC_PREAMBLE)[2].strip()}")
+            return Error(f"On board {self.key}: {said.message}")
         return Error(f"Board {self.key} reported: {gist(error)}", "The session is still open.")
 
     def _answers(self) -> bool:
@@ -216,7 +239,7 @@ class Session:
             return False
         return True
 
-    def _opencl(self, name: str) -> Any:
+    def _opencl(self, name: str) -> Function:
         """A function of the OpenCL runtime, which is sent to the board when first needed."""
         name, self._uses_opencl = f"tvm_ext.opencl.{name}", True
         with contextlib.suppress(AttributeError):

@@ -5,7 +5,6 @@ import math
 import os
 import platform
 import re
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -131,12 +130,3 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
-
-
-def wait_until_idle() -> None:
-    """Return once this process's thread pools have stopped spinning, as they do after a run."""
-    for _ in range(300):
-        before = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - before < 0.001:
-            return

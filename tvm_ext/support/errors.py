@@ -13,9 +13,18 @@ class Error(Exception):
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}\n{remedy}" if remedy else cause)
 
+    @property
+    def cause(self) -> str:
+        """The first line."""
+        return str(self).partition("\n")[0]
+
 
 class MissingToolError(Error):
     """A compiler or a linker is not installed."""
+
+
+class SessionLimitError(Error):
+    """A board ended a session that had reached its time limit."""
 
 
 class Notice(UserWarning):
@@ -44,7 +53,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def gist(error: BaseException) -> str:
-    """The gist of another library's exception, without its stack trace."""
+    """The cause of one of ours, or the gist of another library's, without its stack trace."""
+    if isinstance(error, Error):
+        return error.cause
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # TVM goes on to print the IR in question, on the same line or on those that follow.
     prose = [

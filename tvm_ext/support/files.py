@@ -1,6 +1,7 @@
 """Atomic writing of the files that users ask for."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -30,6 +31,18 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         if final.exists():
             shutil.copymode(final, staged)
         staged.replace(final)
+
+
+@contextlib.contextmanager
+def telling_of_no_room() -> Iterator[None]:
+    """Around a linker or LLVM, which tell of a full disk only in text: make that an `OSError`."""
+    try:
+        yield
+    except Exception as error:
+        for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(number) in str(error):
+                raise OSError(number, os.strerror(number)) from error
+        raise
 
 
 @contextlib.contextmanager
