@@ -101,7 +101,7 @@ def contests(
 def print_layers(name: str, which: str) -> None:
     """Each layer's time when it is repeated by itself, launch included."""
     mod, x, _ = (model if name in MODELS else operator)(name)
-    plan, device = api.plan(mod, tvm_ext.target("opencl", device=which)), opencl.device(which)
+    plan, device = api.schedule(mod, tvm_ext.target("opencl", device=which)), opencl.device(which)
     rows, times = list(map(layer.row, plan.layers)), []
 
     def watch(function: Any, callee: str, before: bool, result: Any, *args: Any) -> int:

@@ -97,7 +97,7 @@ def long_log(args: argparse.Namespace, folder: Path) -> None:
     def planning(records: list[Path]) -> float:
         start = time.perf_counter()
         with autotvm.apply_history_best(records):
-            api.plan(mod, target)
+            api.schedule(mod, target)
         return time.perf_counter() - start
 
     planning([])

@@ -1,30 +1,25 @@
 """Op strategies and hand-written schedules for Apache TVM.
 
-Importing this package puts them in TVM's default CPU pipeline. The names in `__all__`, and those
-that docs/api.md lists, are the public interface; everything else may change.
+Importing this package puts them in TVM's default pipelines, whether TVM is imported before it or
+after. The names in `__all__`, and those that docs/api.md lists, are the public interface;
+everything else may change.
 """
 
 import importlib as _importlib
-from typing import Any as _Any
+import typing as _typing
 
+from tvm_ext.hooks import importing as _importing
 from tvm_ext.support import versions as _versions  # noqa: F401  (checks TVM before its import)
-
-# isort: split
-from tvm_ext.hooks import startup as _startup  # noqa: F401  (also before TVM is imported)
-
-# isort: split
-from tvm_ext import strategies  # noqa: F401  (registers the built-in strategies)
-from tvm_ext._tvm.patching import disabled
-from tvm_ext.api import compile, import_model, load
-from tvm_ext.hooks import frontends as _frontends
-from tvm_ext.hooks import legalize as _legalize
-from tvm_ext.hooks import pipelines as _pipelines
-from tvm_ext.kernels.overrides import pin, replace_schedule
-from tvm_ext.kernels.registry import OpStrategy, register_strategy
-from tvm_ext.runtime import threads as _threads
-from tvm_ext.runtime.model import Model
 from tvm_ext.support.errors import Error, Notice
-from tvm_ext.targets import target
+
+if _typing.TYPE_CHECKING:
+    from tvm_ext._tvm.patching import disabled
+    from tvm_ext.api import compile, import_model
+    from tvm_ext.checking import check
+    from tvm_ext.kernels.overrides import pin, replace_schedule
+    from tvm_ext.kernels.registry import OpStrategy, register_strategy
+    from tvm_ext.runtime.model import Model, load
+    from tvm_ext.targets import target
 
 __all__ = [
     "Error",
@@ -42,16 +37,34 @@ __all__ = [
     "target",
 ]
 
-_frontends.install()
-_legalize.install()
-_pipelines.install()
-_threads.install()
+#: Each name is imported when it is first used, since most of them bring in TVM's compiler.
+_HOMES = {
+    "Model": "runtime.model",
+    "OpStrategy": "kernels.registry",
+    "check": "checking",
+    "compile": "api",
+    "disabled": "_tvm.patching",
+    "import_model": "api",
+    "load": "runtime.model",
+    "pin": "kernels.overrides",
+    "register_strategy": "kernels.registry",
+    "replace_schedule": "kernels.overrides",
+    "target": "targets",
+}
+_MODULES = ("autotvm", "boards", "deploy", "epilogue", "opencl", "strategies", "workloads")
 
 
-def __getattr__(name: str) -> _Any:
-    """`check` and the public modules are imported when they are first used."""
-    if name == "check":
-        return _importlib.import_module("tvm_ext.checking").check
-    if name in ("autotvm", "boards", "deploy", "epilogue", "opencl"):
-        return _importlib.import_module(f"tvm_ext.{name}")
-    raise AttributeError(f"module 'tvm_ext' has no attribute {name!r}")
+def __getattr__(name: str) -> object:
+    if name not in _HOMES and name not in _MODULES:
+        raise AttributeError(f"module 'tvm_ext' has no attribute {name!r}")
+    if name not in ("Model", "load"):
+        _importlib.import_module("tvm")  # Threads that come at once wait here, for its patches too.
+    module = _importlib.import_module(f"tvm_ext.{_HOMES.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_MODULES})
+
+
+_importing.install()

@@ -1,55 +1,57 @@
-"""From a model file to a compiled model, and back from a saved one."""
+"""From a model file to a compiled model."""
 
 import contextlib
-import platform
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import passes, targets
-from tvm_ext._tvm import patching
+from tvm_ext import targets
 from tvm_ext.codegen import building
-from tvm_ext.hardware import probe
-from tvm_ext.hooks import pipelines
-from tvm_ext.kernels import layer
-from tvm_ext.passes import vm, zero_copy
-from tvm_ext.passes.copies import HOST_INPUTS
+from tvm_ext.codegen.scheduled import schedule
 from tvm_ext.records import store
-from tvm_ext.runtime import saved
-from tvm_ext.runtime.model import Loaded, Model
-from tvm_ext.runtime.signature import INPUT_NAMES, Signature
+from tvm_ext.records.record import Record
+from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.signature import INPUT_NAMES, Given, Signature
 from tvm_ext.support import files, progress
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.targets import gpu_targets
 
+if TYPE_CHECKING:
+    import onnx
+    import torch
+
+#: A path, a built-in model's name, or a model in memory.
+Source: TypeAlias = (
+    "files.PathLike | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram"
+)
+Records: TypeAlias = files.PathLike | Record | Iterable[files.PathLike | Record]
+Params: TypeAlias = Mapping[str, Given]
 Shapes = Mapping[str, Sequence[int]]
 
 
 def import_model(
-    model: Any, shapes: Shapes | None = None, *, example_inputs: Any = None
+    model: Source, shapes: Shapes | None = None, *, example_inputs: object = None
 ) -> tvm.IRModule:
     """An ONNX, TFLite or PyTorch model, or a built-in one, as Relax with its weights bound.
 
     `shapes` gives or overrides the shapes of inputs. An `nn.Module` needs `example_inputs`.
     """
-    from tvm_ext import frontends  # loads ONNX, which `import tvm_ext` has no time for
+    from tvm_ext import frontends  # It loads ONNX, which an `IRModule` has no need of.
 
     progress.report("Importing the model")
     return frontends.import_model(model, shapes, example_inputs=example_inputs)
 
 
 def compile(
-    model: Any,
+    model: "Source | tvm.IRModule",
     target: targets.TargetSpec = "host",
     shapes: Shapes | None = None,
-    records: Any = None,
+    records: Records | None = None,
     *,
-    params: Mapping[str, Any] | None = None,
-    example_inputs: Any = None,
+    params: Params | None = None,
+    example_inputs: object = None,
 ) -> Model:
     """Compile whatever `import_model` takes, or an `IRModule` with a function "main".
 
@@ -58,27 +60,13 @@ def compile(
     """
     chosen = supported_target(target)
     with applying(records):
-        planned = plan(prepare(model, shapes, params, example_inputs), chosen)
-    code = building.build(planned.lowered, chosen)
-    return Model(code, planned.manifest, planned.layers, targets.placement(chosen).device)
+        scheduled = schedule(prepare(model, shapes, params, example_inputs), chosen)
+    return Model(building.build(scheduled), scheduled.layers, targets.placement(chosen).device)
 
 
-def applying(records: Any) -> contextlib.AbstractContextManager[Any]:
+def applying(records: Records | None) -> contextlib.AbstractContextManager[None]:
     """A block in which the `records` of `compile` are in force."""
     return contextlib.nullcontext() if records is None else store.applying(store.load(records))
-
-
-def load(path: files.PathLike, *, device: int | str | None = None) -> Model:
-    """A model that `Model.save` wrote. It is native code: load only files that you trust.
-
-    For OpenCL, `device` is a device's number or a part of its name.
-    """
-    manifest = saved.read_manifest(path)
-    manifest.check_device(device)
-    manifest.check_runs_on(platform.machine(), probe.host_cpuinfo())
-    if manifest.kind in gpu_targets.NATIVE_KINDS:
-        gpu_targets.handle(manifest.kind, device)  # Without a runtime, the file would not load.
-    return Model(Loaded(path, manifest), manifest, None, device)
 
 
 def supported_target(spec: targets.TargetSpec) -> Target:
@@ -93,7 +81,10 @@ def supported_target(spec: targets.TargetSpec) -> Target:
 
 
 def prepare(
-    model: Any, shapes: Shapes | None = None, params: Any = None, example_inputs: Any = None
+    model: "Source | tvm.IRModule",
+    shapes: Shapes | None = None,
+    params: Params | None = None,
+    example_inputs: object = None,
 ) -> tvm.IRModule:
     """The module to compile, with its weights bound."""
     if not isinstance(model, tvm.IRModule):
@@ -105,49 +96,7 @@ def prepare(
     return _bind(model, params) if params else model
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A model whose every choice is made; only code generation is left."""
-
-    lowered: tvm.IRModule
-    target: Target
-    manifest: saved.Manifest
-    layers: list[layer.Layer]
-
-    def executable(self) -> Any:
-        """TVM's own build of it, in which each kernel has its name and its source."""
-        return building.Whole(self.lowered, self.target).runnable()
-
-
-def plan(mod: tvm.IRModule, target: Target) -> Plan:
-    """Select, schedule and lower."""
-    signature, shared = Signature.of(mod["main"]), {}
-    with building.blaming_tvm(), target:
-        if patching.enabled():
-            pipelines.hint_if_portable(target)
-            mod, layers = passes.optimize(mod, target, open_ends=True)
-            if not targets.is_gpu(target):
-                mod, shared["shared_inputs"] = zero_copy.accept_unaligned_inputs(mod)
-                shared["shared_outputs"] = zero_copy.fresh_outputs(mod)
-            mod = vm.finish(mod, target)
-        elif targets.is_gpu(target):
-            mod, layers = relax.get_default_pipeline(target)(mod), []
-        else:
-            mod, layers = relax.get_pipeline("default")(mod), []
-    host = (target.host or Target("llvm")) if targets.is_gpu(target) else target
-    cpu = targets.hardware(host)
-    described: dict[str, Any] = {"cpu": asdict(cpu), "tvm": targets.as_json(target), **shared}
-    if targets.is_gpu(target):
-        described["gpu"] = asdict(targets.hardware(target))
-        described["host_inputs"] = list(map(int, mod["main"].attrs.get(HOST_INPUTS, [])))
-    features = tuple(targets.required_features(host))
-    manifest = saved.Manifest(
-        cpu.arch, features, described, signature, list(map(layer.row, layers))
-    )
-    return Plan(saved.with_manifest(mod, manifest), target, manifest, layers)
-
-
-def _bind(mod: tvm.IRModule, params: Mapping[str, Any]) -> tvm.IRModule:
+def _bind(mod: tvm.IRModule, params: Params) -> tvm.IRModule:
     main = mod["main"]
     ports = dict(zip(main.params, Signature.of(main).inputs, strict=True))
     by_name = {port.name: var for var, port in ports.items()}

@@ -50,12 +50,12 @@ def convolutions(plan):
 
 
 def recorded(seconds):
-    layers = convolutions(api.plan(MOD, HOST))
+    layers = convolutions(api.schedule(MOD, HOST))
     return [made_up(it, layers[name].workload, each) for (name, it), each in seconds.items()]
 
 
 def test_a_run_of_layers_leaves_its_layout_together(library):
-    names = convolutions(api.plan(MOD, HOST))
+    names = convolutions(api.schedule(MOD, HOST))
     seconds = {(name, PLAIN): 10 * PASS for name in names}
     seconds |= {(name, BLOCKED): 9 * PASS for name in names}
     model = tvm_ext.compile(MOD, records=recorded(seconds))
@@ -69,19 +69,19 @@ def test_no_pinned_choice_is_cheaper(library):
         chosen = [(name, each.implementation) for name, each in convolutions(plan).items()]
         return chosen, sum(each.name.count("to_NCHW") for each in plan.layers)
 
-    names, outlines = list(convolutions(api.plan(MOD, HOST))), []
+    names, outlines = list(convolutions(api.schedule(MOD, HOST))), []
     for choices in itertools.product((PLAIN, BLOCKED), repeat=len(names)):
         with contextlib.ExitStack() as stack:
             for pair in zip(names, choices, strict=True):
                 stack.enter_context(tvm_ext.pin(*pair))
-            outlines.append(outline(api.plan(MOD, HOST)))
+            outlines.append(outline(api.schedule(MOD, HOST)))
     winners = set()
     for rng in map(random.Random, range(8)):
         pairs = itertools.product(names, (PLAIN, BLOCKED))
         seconds = {pair: rng.uniform(1, 6) * PASS for pair in pairs}
         costs = [sum(map(seconds.get, chosen)) + passes * PASS for chosen, passes in outlines]
         with autotvm.apply_history_best(recorded(seconds)):
-            winner = outlines.index(outline(api.plan(MOD, HOST)))
+            winner = outlines.index(outline(api.schedule(MOD, HOST)))
         assert costs[winner] == pytest.approx(min(costs))
         winners.add(winner)
     assert len(winners) > 2
@@ -95,7 +95,7 @@ def test_a_record_counts_after_the_layout_before_it_has_changed(own_strategies):
         return relax.op.image.resize2d(conv(x, 16, 16), (16, 16), method="nearest_neighbor")
 
     def layer():
-        layers = api.plan(graphs.module(body, x=SHAPE), HOST).layers
+        layers = api.schedule(graphs.module(body, x=SHAPE), HOST).layers
         return next(each for each in layers if isinstance(each.workload, Resize))
 
     own = layer()

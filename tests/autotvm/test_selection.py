@@ -28,7 +28,7 @@ OTHER = WINOGRAD if DEFAULT == DIRECT else DIRECT
 
 def chosen(records, target=HOST):
     with autotvm.apply_history_best(records):
-        return next(each for each in api.plan(MOD, target).layers if each.name == "conv2d_1")
+        return next(each for each in api.schedule(MOD, target).layers if each.name == "conv2d_1")
 
 
 def plain_conv(cfg, conv, data, weight):

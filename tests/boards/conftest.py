@@ -3,7 +3,7 @@ import subprocess
 import pytest
 from support import boards as lab
 
-from tvm_ext.native.build import compiler
+from tvm_ext.native.toolchain import cxx
 
 # Functions in TVM's calling convention. Type 1 is an integer, whose value follows a 64-bit header.
 KERNELS = """
@@ -28,7 +28,7 @@ def load_kernels(tmp_path_factory):
     def load(remote, arch):
         library = folder / f"{arch}.so"
         if not library.exists():
-            command = [compiler(arch), "-shared", "-fPIC", folder / "kernels.cc", "-o", library]
+            command = [cxx(arch), "-shared", "-fPIC", folder / "kernels.cc", "-o", library]
             subprocess.run(command, check=True)
         remote.upload(str(library))
         return remote.load_module(library.name)

@@ -7,7 +7,7 @@ import pytest
 
 import tvm_ext
 from tvm_ext.hardware import probe
-from tvm_ext.native import build, cache, runtime
+from tvm_ext.native import build, cache, runtime, toolchain
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("TVM_EXT_CXX_AARCH64", "no-such-compiler")
     with pytest.raises(tvm_ext.Error, match=r"no-such-compiler(.|\n)*apt-get install g\+\+"):
-        build.compiler("aarch64")
+        toolchain.cxx("aarch64")
 
 
 def test_a_runtime_that_cannot_be_downloaded(monkeypatch, tmp_path):

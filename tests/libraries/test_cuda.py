@@ -29,7 +29,7 @@ needs_a_gpu = pytest.mark.skipif(not tvm.cuda().exist, reason="no NVIDIA GPU")
 @pytest.mark.parametrize("libs", [[], ["cudnn"]])
 def test_a_model_is_replayed_and_its_memory_all_planned(libs, tmp_path):
     with tvm_ext.pin("conv2d_2", "conv2d.winograd_f2x3"):
-        plan = api.plan(NETWORK, tvm_ext.target(SM_90, libs=libs))
+        plan = api.schedule(NETWORK, tvm_ext.target(SM_90, libs=libs))
     main = plan.lowered["main"].script()
     assert "cuda_graph.run_or_capture" in main
     # Only the kernels that read the input or write an output are launched apart.

@@ -11,7 +11,7 @@ from support.tuning import command
 
 import tvm_ext
 from tvm_ext import boards, opencl
-from tvm_ext.native.build import compiler
+from tvm_ext.native.toolchain import cxx
 
 #: A driver that describes one Mali and can do nothing else.
 MALI = """
@@ -99,7 +99,7 @@ def test_the_runtime_for_aarch64_describes_a_mali(tmp_path, monkeypatch):
     failing = (f'extern "C" int cl{name}() {{ return -1; }}' for name in UNUSED.split())
     (tmp_path / "mali.cc").write_text("\n".join([MALI, *failing]))
     library = tmp_path / "libmali.so"
-    building = [compiler("aarch64"), "-shared", "-fPIC", tmp_path / "mali.cc", "-o", library]
+    building = [cxx("aarch64"), "-shared", "-fPIC", tmp_path / "mali.cc", "-o", library]
     subprocess.run(building, check=True)
     monkeypatch.setenv("TVM_EXT_OPENCL_LIBRARY", str(library))
     with lab.emulated_board() as board, boards.connect(board.tracker, board.key) as session:

@@ -17,7 +17,7 @@ op = relax.op
 
 def copies(mod):
     """How many parts each join still copies, on a CPU whose vectors are half a cache line."""
-    plan = api.plan(mod, tvm_ext.target("avx2"))
+    plan = api.schedule(mod, tvm_ext.target("avx2"))
     joins = [each for each in plan.manifest.layers if each["implementation"] == "concat.in_place"]
     return [len(find(plan.lowered[each["function"]].body, tirx.BufferStore)) for each in joins]
 

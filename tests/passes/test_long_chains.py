@@ -13,7 +13,7 @@ from tvm_ext.kernels.lowering.tir import find
 
 def loads(proto):
     """How many loads the kernels' expressions hold, each counted as often as it is repeated."""
-    lowered = api.plan(tvm_ext.import_model(proto), tvm_ext.target("host")).lowered
+    lowered = api.schedule(tvm_ext.import_model(proto), tvm_ext.target("host")).lowered
     kernels = [func for func in lowered.functions.values() if isinstance(func, tvm.tirx.PrimFunc)]
     return sum(len(find(kernel.body, tvm.ir.TensorLoad)) for kernel in kernels)
 

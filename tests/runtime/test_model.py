@@ -12,8 +12,8 @@ from support.graphs import conv, module
 from tvm import relax
 
 import tvm_ext
-from tvm_ext.codegen import shared_library
 from tvm_ext.hardware import probe
+from tvm_ext.native import toolchain
 
 X, Y = graphs.random(1, 3, 6, 7), graphs.random(1, 4, 6, 7)
 
@@ -105,8 +105,8 @@ def test_a_format_1_file_still_opens():
 def test_a_failed_save_leaves_the_old_file(model, tmp_path, monkeypatch):
     path = tmp_path / "net.so"
     path.write_bytes(b"old")
-    monkeypatch.setattr(shared_library, "_linker", lambda arch: ["false"])
-    with pytest.raises(tvm_ext.Error, match="Linking"):
+    monkeypatch.setattr(toolchain, "linker", lambda arch: ["false"])
+    with pytest.raises(tvm_ext.Error, match="false failed"):
         model.save(path)
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"old", [path])
     for unwritable in (tmp_path, tmp_path / "no" / "net.so", "/dev/null"):

@@ -28,7 +28,7 @@ def linked(cases, libraries_of=None):
         built.import_module(route)
     with tempfile.TemporaryDirectory() as folder:
         shared_library.save(built, targets.host_arch(target), Path(folder, "cases.so"))
-        loaded = shared_library.load_module(Path(folder, "cases.so"))
+        loaded = tvm.runtime.load_module(f"{folder}/cases.so")
     return [loaded[name] for name in names]
 
 

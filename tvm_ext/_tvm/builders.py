@@ -1,5 +1,6 @@
-"""Keeps a refused model from leaving TVM's log lines on stderr."""
+"""Mends `relax.BlockBuilder`."""
 
+import threading
 from typing import Any
 
 from tvm import relax
@@ -19,3 +20,25 @@ def close_on_failure(builder: relax.BlockBuilder) -> None:
         stock(kind, error, traceback)
 
     patching.wrap(builder, "_exit_function_scope", exit_function)
+
+
+class _OpenBuilders(threading.local):
+    """As much of a list as `BlockBuilder` uses, with other contents on each thread."""
+
+    def __init__(self) -> None:
+        self._builders: list[relax.BlockBuilder] = []
+        self.append, self.pop = self._builders.append, self._builders.pop
+
+    def __len__(self) -> int:
+        return len(self._builders)
+
+    def __getitem__(self, position: int) -> relax.BlockBuilder:
+        return self._builders[position]
+
+
+def keep_apart_by_thread() -> None:
+    """TVM has one stack of open builders for the process, which two threads would tangle."""
+    builders = _OpenBuilders()
+    for builder in relax.BlockBuilder._stack:
+        builders.append(builder)
+    relax.BlockBuilder._stack = builders

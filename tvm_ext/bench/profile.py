@@ -17,6 +17,7 @@ from tvm_ext import api, targets
 from tvm_ext.bench import peaks as peaking
 from tvm_ext.bench.contest import Contest
 from tvm_ext.bench.peaks import Peaks
+from tvm_ext.codegen.scheduled import Scheduled
 from tvm_ext.kernels import layer
 from tvm_ext.runtime import arrays
 from tvm_ext.support import progress
@@ -47,14 +48,14 @@ def report(contest: Contest, inputs: Path | None) -> str:
     )
     if target.kind.name != "llvm":
         raise Error("--profile works only on a CPU.", "Leave it out.")
-    plan = api.plan(api.prepare(contest.source, contest.shapes), target)
+    plan = api.schedule(api.prepare(contest.source, contest.shapes), target)
     signature = plan.manifest.signature
     given = arrays.read_inputs(inputs, signature) if inputs else arrays.random_inputs(signature)
     peaks = peaking.measure(target)
     return table(measure(plan, given), peaks)
 
 
-def measure(plan: api.Plan, inputs: Sequence[np.ndarray]) -> list[Timing]:
+def measure(plan: Scheduled, inputs: Sequence[np.ndarray]) -> list[Timing]:
     """One timing for each layer of the plan."""
     machine = relax.VirtualMachine(plan.executable(), tvm.cpu())
     kernels = {layer.row(each)["function"] for each in plan.layers}

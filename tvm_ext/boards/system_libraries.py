@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from tvm_ext.native.build import compiler
+from tvm_ext.native.toolchain import cxx
 from tvm_ext.support.errors import Error
 
 LOADERS = {"x86_64": "ld-linux-x86-64.so.2", "aarch64": "ld-linux-aarch64.so.1"}
@@ -19,7 +19,7 @@ _SYSTEM_LIBRARIES = (
 
 def system_libraries(arch: str) -> dict[str, Path]:
     """The compiler's own loader and C and C++ libraries, by the names that programs ask for."""
-    return {name: _located(compiler(arch), name) for name in (LOADERS[arch], *_SYSTEM_LIBRARIES)}
+    return {name: _located(cxx(arch), name) for name in (LOADERS[arch], *_SYSTEM_LIBRARIES)}
 
 
 def _located(program: str, name: str) -> Path:

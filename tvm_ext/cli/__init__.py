@@ -7,6 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from tvm_ext.cli import startup  # noqa: F401  (before TVM is imported)
+
+# isort: split
 from tvm_ext.cli import bench, board, cache, check, doctor, export, models, tune
 from tvm_ext.support.errors import Error, Notice
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tvm_ext.codegen import kernel_cache
+from tvm_ext.native import kernel_cache
 
 
 def cache(

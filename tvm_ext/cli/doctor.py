@@ -14,7 +14,7 @@ from tvm import relax
 
 from tvm_ext import api, targets
 from tvm_ext.hardware import libraries, probe
-from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.model import Model, load
 from tvm_ext.support.errors import Error
 from tvm_ext.support.versions import SUPPORTED
 from tvm_ext.targets import gpu_targets
@@ -62,7 +62,7 @@ def _compiles() -> str:
 def _saves() -> str:
     with tempfile.TemporaryDirectory() as folder:
         _small_model().save(path := Path(folder) / "model.so")
-        _check(api.load(path))
+        _check(load(path))
     return "a small model ran again"
 
 

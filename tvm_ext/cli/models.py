@@ -10,8 +10,10 @@ import typer
 from tvm_ext import api, targets
 from tvm_ext.cli import options
 from tvm_ext.codegen import building
+from tvm_ext.codegen.scheduled import Scheduled, schedule
 from tvm_ext.runtime import arrays, saved
 from tvm_ext.runtime import explain as explaining
+from tvm_ext.runtime.model import load
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import files, progress
 from tvm_ext.support.errors import Error, suggest
@@ -20,8 +22,8 @@ from tvm_ext.support.plugins import import_plugins
 _CODE_FORMS = {"tir": "tir", "ll": "ll", "asm": "s", "cl": "cl"}
 
 
-def _plan(source: str, chosen: Any, input_shapes: str | None) -> api.Plan:
-    return api.plan(api.prepare(source, options.shapes(input_shapes)), chosen)
+def _plan(source: str, chosen: Any, input_shapes: str | None) -> Scheduled:
+    return schedule(api.prepare(source, options.shapes(input_shapes)), chosen)
 
 
 def _code(module: Any, form: str) -> str:
@@ -82,7 +84,8 @@ def compile_command(
     with options.applying(tuning_records), options.showing_progress():
         plan = _plan(source, chosen, input_shapes)
         # Only TVM's own build keeps the kernels' source.
-        code = (building.Whole if set(forms) - {"tir"} else building.build)(plan.lowered, chosen)
+        whole = building.Whole(plan) if set(forms) - {"tir"} else None
+        code = whole or building.build(plan)
         progress.report("Linking")
         code.save(output)
     print(f"Wrote {output}")
@@ -90,7 +93,9 @@ def compile_command(
         path = output.with_name(f"{output.name}.{_CODE_FORMS[form]}")
         with files.atomic_path(path) as staged:
             staged.write_text(
-                plan.lowered.script() if form == "tir" else _code(code.runnable().mod, form)
+                _code(whole.executable.mod, form)
+                if whole and form != "tir"
+                else plan.lowered.script()
             )
         print(f"Wrote {path}")
 
@@ -152,7 +157,7 @@ def run(
             if session:
                 model = session.load(model, device=device)
             elif compiled:
-                model = api.load(source, device=device)
+                model = load(source, device=device)
             results = model.run(*given)
             if on_gpu:
                 print(f"Ran on {session.gpu(device).name if session else model.device.device_name}")

@@ -1,19 +1,20 @@
 """Puts our passes in the place of TVM's default pipelines for CPUs and GPUs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import relax
+from tvm.ir.transform import Pass, PassContext
 from tvm.target import Target
 
-from tvm_ext import passes, targets
+from tvm_ext import targets
 from tvm_ext._tvm import patching
+from tvm_ext.codegen.scheduled import optimize
 from tvm_ext.hooks import cuda_vectors, opencl
 from tvm_ext.native import opencl as opencl_runtime
 from tvm_ext.passes import vm
-from tvm_ext.support.errors import Error, notice
+from tvm_ext.support.errors import Error
 from tvm_ext.support.relax_utils import bindings, is_static, tensor_types
 from tvm_ext.targets import gpu_targets
 
@@ -31,16 +32,6 @@ def install() -> None:
     tvm_ffi.register_error("tvm_ext.Error", Error)
 
 
-def hint_if_portable(target: Target) -> None:
-    """Say once that the bare "llvm" target leaves most of the CPU idle."""
-    if targets.is_portable(target):
-        notice(
-            'The target "llvm" runs on any CPU of this kind, so it uses baseline vectors only. '
-            'For this machine, tvm_ext.target("host") is several times faster.',
-            once=True,
-        )
-
-
 def _is_plain(mod: tvm.IRModule) -> bool:
     """On CUDA and ROCm, TVM's own schedules are the better ones for half floats and open shapes."""
     types = [each.var.ty for func in mod.functions.values() for each in bindings(func)]
@@ -48,8 +39,8 @@ def _is_plain(mod: tvm.IRModule) -> bool:
     return all(map(is_static, types)) and not dtypes & {"float16", "bfloat16"}
 
 
-def _pipeline(stock: Callable[..., Any], target: Target | None = None) -> Any:
-    def transform(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+def _pipeline(stock: Callable[..., Pass], target: Target | None = None) -> Pass:
+    def transform(mod: tvm.IRModule, _context: PassContext) -> tvm.IRModule:
         chosen = target or Target.current(allow_none=True) or Target("llvm")
         placed = "vdevice" in mod.global_infos
         ours = chosen.kind.name == "llvm" or targets.is_gpu(chosen)
@@ -57,14 +48,11 @@ def _pipeline(stock: Callable[..., Any], target: Target | None = None) -> Any:
             ours = _is_plain(mod)
         if not patching.enabled() or not ours or placed:
             return (stock() if target is None else stock(target))(mod)
-        hint_if_portable(chosen)
         chosen = targets.with_checked_libs(chosen)
+        mod, layers = optimize(mod, chosen)
+        if chosen.kind.name in gpu_targets.NATIVE_KINDS and any(x.device == "host" for x in layers):
+            opencl_runtime.load()  # It also has the copies to and from the host.
         with chosen:
-            mod, layers = passes.optimize(mod, chosen)
-            if chosen.kind.name in gpu_targets.NATIVE_KINDS and "host" in {
-                x.device for x in layers
-            }:
-                opencl_runtime.load()  # It also has the copies to and from the host.
             return vm.finish(mod, chosen)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext")

@@ -33,6 +33,11 @@ def include_folders() -> list[Path]:
     return [_installed("tvm/include"), _installed("tvm_ffi/include")]
 
 
+def installed_library(name: str) -> str:
+    """The path of one of `LIBRARIES` that TVM's Python loads too."""
+    return str(_installed(_MEMBERS[name]))
+
+
 def runtime_folder(arch: str) -> Path:
     """A folder with `LIBRARIES` and `LICENCES`. Another architecture's come from its wheels."""
     if arch not in ARCHITECTURES:

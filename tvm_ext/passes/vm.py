@@ -8,6 +8,17 @@ from tvm_ext.passes import concat_in_place, cuda_graph, routes
 from tvm_ext.support.relax_utils import bindings
 
 
+def with_explicit_memory(mod: tvm.IRModule) -> tvm.IRModule:
+    """Each kernel's results are allocated, or are views, and are passed to it."""
+    transform = relax.transform
+    steps = [
+        transform.ToNonDataflow(),
+        transform.RemovePurityChecking(),
+        transform.CallTIRRewrite(),
+    ]
+    return tvm.transform.Sequential([*steps, concat_in_place.share_memory])(mod)
+
+
 def finish(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """TVM's own memory planning and VM passes, and the routes of the target's libraries."""
     transform = relax.transform
@@ -18,10 +29,6 @@ def finish(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     if planning and cuda_graph.applies(mod, target):
         planning = [cuda_graph.lift_scratch, *planning, cuda_graph.capture]
     steps = [
-        transform.ToNonDataflow(),
-        transform.RemovePurityChecking(),
-        transform.CallTIRRewrite(),
-        concat_in_place.share_memory,
         *planning,
         transform.LowerAllocTensor(),
         transform.KillAfterLastUse(),
@@ -30,4 +37,4 @@ def finish(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         transform.VMShapeLower(),
         transform.AttachGlobalSymbol(),
     ]
-    return routes.attached(tvm.transform.Sequential(steps)(mod), target)
+    return routes.attached(tvm.transform.Sequential(steps)(with_explicit_memory(mod)), target)

@@ -81,11 +81,13 @@ def _support_files(manifest: Manifest) -> dict[str, Path]:
             f"The C interface has no {manifest.kind} runtime.", "Compile for a CPU or for OpenCL."
         )
     arch, runtime = manifest.arch, runtime_folder(manifest.arch)
-    version = f'-DTVM_EXT_TVM_VERSION="{SUPPORTED["apache-tvm"]}"'
+    sources = [SOURCES / "model_api.cc", SOURCES / "pool.c"]
+    # The pool's threads run its code, so it must never be unloaded.
+    flags = [f'-DTVM_EXT_TVM_VERSION="{SUPPORTED["apache-tvm"]}"', "-pthread", "-Wl,-z,nodelete"]
     return {
         "example.c": SOURCES / "example.c",
         "include/tvm_ext.h": SOURCES / "tvm_ext.h",
-        "lib/libtvm_ext.so": build("libtvm_ext.so", [SOURCES / "model_api.cc"], arch, [version]),
+        "lib/libtvm_ext.so": build("libtvm_ext.so", sources, arch, flags),
         **({f"lib/{opencl.LIBRARY}": opencl.library(arch)} if manifest.on_gpu else {}),
         **{f"lib/{name}": runtime / name for name in LIBRARIES},
         **{f"licenses/{name}": runtime / name for name in LICENCES},

@@ -1,49 +1,55 @@
-"""A compiled model."""
+"""A compiled model, and loading a saved one. For most models on a CPU, TVM is not imported."""
 
+import io
 import platform
 import shutil
-import threading
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, BinaryIO, Protocol
 
 import numpy as np
-import tvm
-import tvm_ffi
-from tvm import relax
 
-from tvm_ext.codegen import shared_library
-from tvm_ext.codegen.building import Code
 from tvm_ext.hardware import libraries, probe
-from tvm_ext.kernels.layer import Layer
-from tvm_ext.native import opencl
-from tvm_ext.runtime import explain, saved, threads
-from tvm_ext.runtime.signature import Signature
-from tvm_ext.support import files
-from tvm_ext.support.errors import Error, gist
-from tvm_ext.targets import gpu_targets
+from tvm_ext.runtime import calls, explain, saved
+from tvm_ext.runtime.library import Library
+from tvm_ext.runtime.signature import Given, Signature
+from tvm_ext.support import files, forking
+from tvm_ext.support.errors import Error
 
-_DLPACK_CPU = 1
+if TYPE_CHECKING:
+    import tvm
+
+    from tvm_ext.kernels.layer import Layer
+
+Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+_starting = forking.lock()
+
+
+class Code(Protocol):
+    """What a `Model` runs and saves."""
+
+    manifest: saved.Manifest
+
+    def start(self, device: int | str | None) -> Run:
+        """Make it ready to run in this process."""
+
+    def save(self, path: files.PathLike) -> None:
+        """Write one shared library."""
 
 
 class Model:
     """What `tvm_ext.compile` and `tvm_ext.load` return."""
 
     def __init__(
-        self,
-        code: Code,
-        manifest: saved.Manifest,
-        layers: Sequence[Layer] | None,
-        device: int | str | None = None,
+        self, code: Code, layers: "Sequence[Layer] | None", device: int | str | None = None
     ) -> None:
         """A loaded model has no `layers`."""
-        self._code = code
-        self._manifest = manifest
+        self._code, self._manifest = code, code.manifest
         self._layers = layers
         self._wish = device
-        self._main: Any = None
-        self._inputs: dict[int, Any] = {}
-        self._lock = threading.Lock()
+        self._run: Run | None = None
 
     @property
     def signature(self) -> Signature:
@@ -51,7 +57,7 @@ class Model:
         return self._manifest.signature
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> "list[Layer]":
         """Every kernel call, in the order of execution."""
         if self._layers is None:
             raise Error(
@@ -61,8 +67,12 @@ class Model:
         return list(self._layers)
 
     @property
-    def device(self) -> tvm.runtime.Device:
+    def device(self) -> "tvm.runtime.Device":
         """Where `run` runs the model. A GPU has a `device_name`."""
+        import tvm
+
+        from tvm_ext.targets import gpu_targets
+
         on_gpu = self._manifest.on_gpu
         return gpu_targets.handle(self._manifest.kind, self._wish) if on_gpu else tvm.cpu()
 
@@ -70,90 +80,74 @@ class Model:
         """For each layer, its implementation and why that one won."""
         return explain.render(self._manifest)
 
-    def run(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
+    def run(self, /, *args: Given, **kwargs: Given) -> list[np.ndarray]:
         """Run on this machine. Inputs go by position or by name; outputs come in their order."""
         arrays = self.signature.bind(args, kwargs)
-        threads.prepare()
-        with self._lock:
-            if self._main is None:
-                self._main = self._start()
-            try:
-                result = self._main(*(self._staged(*each) for each in enumerate(arrays)))
-            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-                raise Error(f"The model failed on these inputs: {gist(error)}") from error
-            fresh = self._manifest.target.get("shared_outputs", ())
-            return [_array(each, at in fresh) for at, each in enumerate(_leaves(result))]
+        return (self._run or self._start())(arrays)
 
-    def _start(self) -> Any:
-        manifest = self._manifest
-        manifest.check_runs_on(platform.machine(), probe.host_cpuinfo())
-        device = self.device
-        for name in manifest.libs:
-            libraries.require(name)
-        if manifest.on_gpu and any(each["device"] == "host" for each in manifest.layers):
-            opencl.load()  # It also has the copies to and from the host.
-        return relax.VirtualMachine(self._code.runnable(), device)["main"]
-
-    def _staged(self, position: int, array: np.ndarray) -> Any:
-        """`array` itself if the kernels can read it, or else a copy in memory that is kept."""
-        # NumPy gives an empty array strides that the kernels refuse, and cannot lend bfloat16.
-        readable = array.flags.behaved and array.size and array.dtype.isbuiltin == 1
-        if readable and position in self._manifest.target.get("shared_inputs", ()):
-            return tvm_ffi.from_dlpack(array)
-        shape, tensor, view = self._inputs.get(position, (None, None, None))
-        if shape != array.shape:
-            on_host = position in self._manifest.target.get("host_inputs", ())
-            device = tvm.cpu() if on_host else self.device
-            tensor = tvm.runtime.empty(array.shape, str(array.dtype), device)
-            view = _view(tensor)
-            self._inputs[position] = array.shape, tensor, view
-        if view is None or not view.flags.writeable:
-            return tensor.copyfrom(array)
-        view[...] = array
-        return tensor
+    def _start(self) -> Run:
+        with _starting.value:
+            if not self._run:
+                _check_runs_here(self._manifest)
+                if self._manifest.on_gpu:
+                    self.device  # noqa: B018  (without its runtime, the code would not load)
+                for name in self._manifest.libs:
+                    libraries.require(name)
+                self._run = self._code.start(self._wish)
+            return self._run
 
     def save(self, path: files.PathLike) -> None:
         """Write one shared library, weights included. An existing file stays whole on failure."""
         self._code.save(path)
 
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[bytes, int | str | None]]:
+        """It is pickled as its saved file, and so comes back as a loaded model."""
+        with tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
+            self.save(path := Path(folder, "model.so"))
+            return unpickle, (path.read_bytes(), self._wish)
 
-class Loaded:
-    """The code in a saved model's file."""
 
-    def __init__(self, path: files.PathLike, manifest: saved.Manifest) -> None:
-        self._path, self._manifest = Path(path).resolve(), manifest
-        self._module = shared_library.load_module(path)
+def _check_runs_here(manifest: saved.Manifest) -> None:
+    manifest.check_runs_on(platform.machine(), probe.host_cpuinfo())
+    if manifest.on_gpu:
+        forking.check_gpu_usable()
 
-    def runnable(self) -> tvm_ffi.Module:
-        return self._module
+
+class _Loaded:
+    """The code of a saved model."""
+
+    def __init__(self, file: BinaryIO, label: str) -> None:
+        self._library = Library(file, label)
+        self.manifest = saved.manifest_in(self._library.file, label)
+
+    def start(self, device: int | str | None) -> Run:
+        if self._library.address(calls.ENTRY):
+            return calls.Calls(self._library, self.manifest.signature)
+        from tvm_ext.runtime import vm
+
+        return vm.Machines(vm.module_of(self._library), self._library, self.manifest, device)
 
     def save(self, path: files.PathLike) -> None:
-        if saved.read_manifest(self._path) != self._manifest:
-            raise Error(f"{self._path} has changed since this model was loaded from it.")
         with files.atomic_path(path) as staged:
-            shutil.copy(self._path, staged)
+            shutil.copyfile(self._library.path, staged)
+            staged.chmod(staged.stat().st_mode | 0o100)
 
 
-def _view(tensor: Any) -> np.ndarray | None:
-    """The tensor's own memory, if NumPy can use it. TVM's copies take 20 µs before they start."""
-    if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
-        return None
-    try:
-        return np.from_dlpack(tensor)
-    except (BufferError, RuntimeError):  # a dtype that NumPy lacks
-        return None
+def load(path: files.PathLike, *, device: int | str | None = None) -> Model:
+    """A model that `Model.save` wrote. It is native code: load only files that you trust.
+
+    For OpenCL, `device` is a device's number or a part of its name.
+    """
+    with saved.opened(path) as file:
+        code = _Loaded(file, str(path))
+    code.manifest.check_device(device)
+    _check_runs_here(code.manifest)
+    model = Model(code, None, device)
+    if code.manifest.kind in ("cuda", "rocm"):
+        model.device  # noqa: B018  (says so now if there is none)
+    return model
 
 
-def _leaves(result: Any) -> list[Any]:
-    if isinstance(result, Sequence) and not isinstance(result, str):
-        return [leaf for field in result for leaf in _leaves(field)]
-    return [result]
-
-
-def _array(output: Any, fresh: bool) -> np.ndarray:
-    """An array that no later run changes."""
-    if not isinstance(output, tvm.runtime.Tensor):
-        return np.asarray(output)
-    if (view := _view(output)) is None:
-        return output.numpy()
-    return view if fresh and view.flags.writeable else view.copy()
+def unpickle(contents: bytes, device: int | str | None) -> Model:
+    """Users' pickles name this function, so it keeps its module, its name and its arguments."""
+    return Model(_Loaded(io.BytesIO(contents), "the pickled model"), None, device)

@@ -8,12 +8,10 @@ import mmap
 import struct
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
-
-import tvm
-from tvm import relax
+from typing import Any, BinaryIO
 
 from tvm_ext.hardware import probe
+from tvm_ext.runtime import elf
 from tvm_ext.runtime.signature import Port, Signature
 from tvm_ext.support import files
 from tvm_ext.support.errors import Error
@@ -22,7 +20,7 @@ from tvm_ext.support.versions import SUPPORTED
 FORMAT = 1
 MANIFEST_FUNCTION = "tvm_ext_manifest"
 _MARKER = "TVM_EXT_MANIFEST"
-_ELF = b"\x7fELF"
+_UNSEALED = "00000000"
 
 
 @dataclass(frozen=True)
@@ -52,9 +50,12 @@ class Manifest:
         return list(self.target["tvm"].get("libs", []))
 
     def as_json(self) -> dict[str, Any]:
-        """The manifest as it is stored."""
         fields = asdict(self)
         return {"format": FORMAT, **fields.pop("signature"), **fields}
+
+    def text(self) -> str:
+        """As it is stored. It ends with room for the checksum, which `seal` fills in."""
+        return _MARKER + json.dumps(self.as_json() | {"checksum": _UNSEALED}, default=repr)
 
     def check_device(self, device: int | str | None) -> None:
         """Refuse a choice of device for a model that uses none."""
@@ -71,43 +72,70 @@ class Manifest:
             raise Error(f"The model needs {', '.join(missing)}, which {where} lacks.", remedy)
 
 
-def with_manifest(mod: tvm.IRModule, manifest: Manifest) -> tvm.IRModule:
-    """A lowered module, with a function that returns the manifest's text."""
-    text = _MARKER + json.dumps(manifest.as_json(), default=repr)
-    function = relax.Function([], tvm.ir.StringImm(text))
-    mod = mod.clone()
-    mod[MANIFEST_FUNCTION] = function.with_attr("global_symbol", MANIFEST_FUNCTION)
-    return mod
-
-
 def is_library(path: files.PathLike) -> bool:
     """Whether `path` is meant as a compiled model: by its extension, or else by its contents."""
     try:
         with Path(path).open("rb") as file:
-            return Path(path).suffix.lower() == ".so" or file.read(4) == _ELF
+            return Path(path).suffix.lower() == ".so" or file.read(4) == elf.MAGIC
     except OSError:
         return Path(path).suffix.lower() == ".so"
 
 
-def read_manifest(path: files.PathLike) -> Manifest:
-    """The manifest of a saved model."""
+def seal(path: Path) -> None:
+    """Write the checksum into a model that has just been linked."""
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as contents:
+        digits = _digits(_text_span(contents, path))
+        contents[digits.start : digits.stop] = b"%08x" % elf.checksum(contents, digits)
+
+
+def opened(path: files.PathLike) -> BinaryIO:
+    """A file that begins as a saved model does."""
     try:
-        with Path(path).open("rb") as file:
-            if file.read(4) != _ELF:
-                raise Error(
-                    f"{path} is not a saved model.", "Compile it first: tvm-ext compile MODEL."
-                )
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-                stored = _stored_manifest(contents, path)
-        if stored["format"] != FORMAT:
-            raise Error(f"{path} has format {stored['format']}, a newer one.", "Upgrade tvm_ext.")
+        file = Path(path).open("rb")  # noqa: SIM115
+        if Path(path).is_file() and file.peek(4).startswith(elf.MAGIC):
+            return file
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}.") from None
+    file.close()
+    raise Error(
+        f"{path} is not a saved model, or its start is damaged.",
+        "Compile it first: tvm-ext compile MODEL.",
+    )
+
+
+def read_manifest(path: files.PathLike) -> Manifest:
+    """The manifest of a saved model that is whole."""
+    with opened(path) as file:
+        return manifest_in(file, path)
+
+
+def manifest_in(file: BinaryIO, path: files.PathLike) -> Manifest:
+    """The same for an open file, which is known to the user as `path`."""
+    try:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            stored = _verified(contents, path)
         signature = Signature(*(tuple(map(_port, stored[side])) for side in ("inputs", "outputs")))
         facts = stored["arch"], tuple(stored["features"]), stored["target"]
         return Manifest(*facts, signature, stored["layers"], stored["tvm"])
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError, struct.error):
+    except (ValueError, KeyError, TypeError, IndexError, OverflowError, struct.error):
         raise Error(f"{path} is damaged or truncated.", "Copy it or compile it again.") from None
+
+
+def _verified(contents: mmap.mmap, path: files.PathLike) -> dict[str, Any]:
+    if not elf.is_whole(contents):
+        raise ValueError
+    span = _text_span(contents, path)
+    stored = json.loads(contents[span.start : span.stop])
+    if stored["format"] != FORMAT:
+        raise Error(f"{path} has format {stored['format']}, a newer one.", "Upgrade tvm_ext.")
+    # The first release wrote none.
+    if "checksum" in stored and int(stored["checksum"], 16) != elf.checksum(
+        contents, _digits(span)
+    ):
+        raise ValueError
+    return stored
 
 
 def _port(stored: dict[str, Any]) -> Port:
@@ -115,15 +143,17 @@ def _port(stored: dict[str, Any]) -> Port:
     return Port(stored["name"], None if shape is None else tuple(shape), stored["dtype"])
 
 
-def _stored_manifest(contents: mmap.mmap, path: files.PathLike) -> Any:
-    # Linkers put the section table last; mapping a file that ends before it would be a SIGBUS.
-    layout = "<40xQ10xHH" if contents[4] == 2 else "<32xI10xHH"
-    table, entry_size, entries = struct.unpack_from(layout, contents)
-    if table + entry_size * entries > len(contents):
-        raise ValueError("truncated")
-    start = contents.find(f'{_MARKER}{{"format":'.encode())
+def _text_span(contents: mmap.mmap, path: files.PathLike) -> range:
+    start = contents.find(f'{_MARKER}{{"format":'.encode(), 0)
     if start < 0:
-        raise Error(f"{path} is a library that tvm_ext did not save.", "Use tvm-ext compile.")
+        raise Error(
+            f"{path} is damaged, or is a library that tvm_ext did not save.", "Use tvm-ext compile."
+        )
     # TVM stores a string after its length.
     (length,) = struct.unpack_from("<Q", contents, start - 8)
-    return json.loads(contents[start + len(_MARKER) : start + length])
+    return range(start + len(_MARKER), start + length)
+
+
+def _digits(text: range) -> range:
+    end = text.stop - len('"}')
+    return range(end - len(_UNSEALED), end)

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from tvm import relax
 
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.support.relax_utils import tensor_types
+
+if TYPE_CHECKING:
+    from tvm import relax
+
+#: What a user may pass for a tensor: anything that NumPy makes an array of, or that has `numpy()`.
+Given: TypeAlias = Any
 
 INPUT_NAMES = "tvm_ext.input_names"
 OUTPUT_NAMES = "tvm_ext.output_names"
@@ -25,14 +29,28 @@ class Port:
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype} {_text(self.shape)}"
 
-    def accept(self, given: Any) -> np.ndarray:
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The shape, which must be known."""
+        sizes = tuple(size for size in self.shape or () if isinstance(size, int))
+        if sizes != self.shape:
+            raise Error(f"The shape of {self.name!r} is not fixed.")
+        return sizes
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        if self.dtype not in np.sctypeDict:
+            import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and its like)
+        return np.dtype(self.dtype)
+
+    def accept(self, given: Given) -> np.ndarray:
         """`given` as a contiguous array of this port's dtype, if no meaning is lost."""
         try:
             array = np.asarray(given.numpy() if hasattr(given, "numpy") else given)
         except (ValueError, TypeError, RuntimeError) as error:
             raise Error(f"The input {self.name!r} is not an array: {error}") from None
         self._check_shape(array.shape)
-        wanted = np.dtype(self.dtype)
+        wanted = self.numpy_dtype
         if array.dtype != wanted:
             integers = array.dtype.kind in "iu" and wanted.kind in "iu"
             fits = integers and np.array_equal(array.astype(wanted), array)
@@ -73,8 +91,12 @@ class Signature:
     outputs: tuple[Port, ...]
 
     @classmethod
-    def of(cls, main: relax.Function) -> "Signature":
+    def of(cls, main: "relax.Function") -> "Signature":
         """The signature of a Relax function, under the names that its importer recorded."""
+        from tvm import relax
+
+        from tvm_ext.support.relax_utils import tensor_types
+
         if not all(isinstance(param.ty, relax.TensorType) for param in main.params):
             raise Error("Every parameter of main must be a tensor.", "Use tvm.compile for others.")
         results = tensor_types(main.ret_ty)
@@ -85,7 +107,7 @@ class Signature:
             tuple(map(_port, outputs, results)),
         )
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndarray]:
+    def bind(self, args: Sequence[Given], kwargs: Mapping[str, Given]) -> list[np.ndarray]:
         """The inputs in order, given by position, by name, or as one mapping of names."""
         if len(args) == 1 and isinstance(args[0], Mapping):
             return self.bind((), {**args[0], **kwargs})
@@ -107,12 +129,12 @@ class Signature:
         return "; ".join(map(str, self.inputs)) or "no input"
 
 
-def _names(main: relax.Function, attr: str, defaults: list[str]) -> list[str]:
+def _names(main: "relax.Function", attr: str, defaults: list[str]) -> list[str]:
     recorded = [str(name) for name in main.attrs.get(attr, [])]
     return recorded if len(recorded) == len(defaults) else defaults
 
 
-def _port(name: str, ty: Any) -> Port:
+def _port(name: str, ty: "relax.Type") -> Port:
     sizes = getattr(getattr(ty, "shape", None), "values", None)
     shape = None if sizes is None else tuple(getattr(size, "value", str(size)) for size in sizes)
     return Port(name, shape, str(getattr(ty, "dtype", "")))

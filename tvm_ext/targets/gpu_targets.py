@@ -7,6 +7,7 @@ from tvm.target import Target
 
 from tvm_ext.hardware import gpus
 from tvm_ext.hardware.gpus import Gpu
+from tvm_ext.support import forking
 from tvm_ext.support.errors import Error
 
 #: The kinds of target that take the GPU templates.
@@ -23,6 +24,7 @@ def has(kind: str) -> bool:
 
 def handle(kind: str, which: int | str | None) -> tvm.runtime.Device:
     """The device of this machine with this number, or with this text in its name."""
+    forking.note_gpu_use()
     if kind not in NATIVE_KINDS:
         from tvm_ext.targets import opencl_devices as opencl
 

@@ -76,28 +76,40 @@ inline std::set<std::string> CpuFeatures() {
 #error "TVM publishes its runtime for x86-64 and AArch64 only"
 #endif
 
-// Gives the calling thread's pool one thread for each physical core that it may use, or
-// TVM_NUM_THREADS. Left alone, TVM takes half the CPUs on x86 and only the big cores on ARM.
+// The CPUs that the calling thread may use.
+inline std::vector<std::string> AllowedCpus() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {"0"};
+  std::vector<std::string> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(std::to_string(cpu));
+  }
+  return cpus;
+}
+
+// TVM_NUM_THREADS, or else one thread for each physical core within the affinity and the quota.
+inline size_t ThreadCount() {
+  const char* setting = std::getenv("TVM_NUM_THREADS");
+  if (int asked = setting ? std::atoi(setting) : 0; asked > 0) return std::min(asked, CPU_SETSIZE);
+  std::set<std::string> cores;
+  for (const std::string& id : AllowedCpus()) {
+    std::string siblings;
+    std::ifstream("/sys/devices/system/cpu/cpu" + id + "/topology/thread_siblings_list") >> siblings;
+    cores.insert(siblings.empty() ? id : siblings);
+  }
+  size_t quota, period;
+  bool limited = bool(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period);
+  return limited ? std::min(cores.size(), (quota + period - 1) / period) : cores.size();
+}
+
+// Gives the calling thread's pool of TVM's that many threads. Left alone, TVM takes half the CPUs
+// on x86 and only the big cores on ARM.
 inline void UseAllCores() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
   std::vector<tvm::ffi::String> cpus;
-  std::set<std::string> cores;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
-    std::string id = std::to_string(cpu), siblings;
-    std::ifstream topology("/sys/devices/system/cpu/cpu" + id + "/topology/thread_siblings_list");
-    topology >> siblings;
-    cpus.push_back(id);
-    cores.insert(siblings.empty() ? id : siblings);
-  }
-  const char* setting = std::getenv("TVM_NUM_THREADS");
-  int asked = setting ? std::min(std::atoi(setting), int{CPU_SETSIZE}) : 0;
-  size_t threads = cores.size(), quota, period;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) {
-    threads = std::min(threads, (quota + period - 1) / period);
-  }
-  if (asked > 0) threads = asked;
+  for (const std::string& id : AllowedCpus()) cpus.push_back(id);
+  size_t threads = ThreadCount();
   // TVM starts no more threads than the list has entries.
   while (cpus.size() < threads) cpus.push_back(cpus.front());
 

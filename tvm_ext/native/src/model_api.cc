@@ -1,14 +1,17 @@
-// The C interface of tvm_ext.h, on TVM's Relax VM.
+// The C interface of tvm_ext.h. A model is a flat list of calls, or else runs on TVM's Relax VM.
 
 #include <dlfcn.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
 
+#include <atomic>
 #include <deque>
+#include <mutex>
 #include <new>
 
 #include "cpu.h"
 #include "manifest.h"
+#include "pool.h"
 #include "tvm_ext.h"
 
 namespace tvm_ext {
@@ -17,7 +20,6 @@ namespace {
 namespace ffi = tvm::ffi;
 using ffi::Tensor;
 
-constexpr int kManifestFormat = 1;
 constexpr DLDevice kCpu{kDLCPU, 0}, kPreferredOpenCL{kDLOpenCL, 0};
 
 thread_local std::string last_error;
@@ -29,7 +31,7 @@ std::string Text(const json::Object& object, const char* key) {
 // An input or output. `info` points into the other members, so a Port never moves.
 struct Port {
   explicit Port(const json::Object& spec) : name(Text(spec, "name")), dtype(Text(spec, "dtype")) {
-    DLDataType type = ffi::StringToDLDataType(dtype);
+    type = ffi::StringToDLDataType(dtype);
     size_t bytes = (type.bits * type.lanes + 7) / 8;
     auto dynamic = std::runtime_error("the shape of " + name + " is not fixed; compile the model "
                                       "with --input-shapes");
@@ -45,6 +47,7 @@ struct Port {
   Port(const Port&) = delete;
 
   std::string name, dtype;
+  DLDataType type;
   std::vector<int64_t> shape;
   TvmExtTensorInfo info;
 };
@@ -60,8 +63,22 @@ struct AlignedStorage {
 
 ffi::Function Global(const char* name) { return ffi::Function::GetGlobalRequired(name); }
 
+Tensor OnHost(const ffi::Shape& shape, DLDataType type) {
+  return Tensor::FromNDAlloc(AlignedStorage(), shape, type, kCpu);
+}
+
+// Refuses a process that was forked after the first call, since the driver would hang in it.
+void CheckOwnsGpu() {
+  static const pid_t owner = getpid();
+  if (owner != getpid()) {
+    throw std::runtime_error("this process was forked from one that had used a GPU; open the model "
+                             "after the fork");
+  }
+}
+
 // Loads the OpenCL runtime from beside this library, and gives the preferred device's name.
 std::string StartOpenCL() {
+  CheckOwnsGpu();
   if (!dlopen("libtvm_ext_opencl.so", RTLD_NOW)) {
     throw std::runtime_error(std::string("it needs OpenCL, but ") + dlerror() + "; export it again");
   }
@@ -84,9 +101,6 @@ void Transfer(const Tensor& tensor, void* buffer, bool into_tensor) {
 }
 
 void CheckRunsHere(const json::Object& manifest) {
-  if (manifest.at("format").cast<int>() != kManifestFormat) {
-    throw std::runtime_error("another release of tvm_ext saved it; export it again");
-  }
   if (Text(manifest, "tvm") != TVM_EXT_TVM_VERSION) {
     throw std::runtime_error("it needs TVM " + Text(manifest, "tvm") +
                              ", and this runtime is " TVM_EXT_TVM_VERSION "; export it again");
@@ -103,16 +117,6 @@ void CheckRunsHere(const json::Object& manifest) {
   if (!missing.empty()) {
     throw std::runtime_error("this CPU lacks" + missing + "; compile the model for this CPU");
   }
-}
-
-// The loader hands back whatever it already has under a name, even if the file has been replaced
-// since. So spell the inode's bits into the path, as steps that lead nowhere.
-std::string LoaderName(const std::string& path) {
-  struct stat status {};
-  stat(path.c_str(), &status);
-  std::string name = path[0] == '/' ? "/" : "./";
-  for (ino_t bits = status.st_ino; bits; bits >>= 1) name += bits & 1 ? "./" : ".//";
-  return name + path;
 }
 
 ffi::Function Method(const ffi::Module& module, const char* name) {
@@ -143,6 +147,37 @@ Result Guarded(Result failure, const char* action, const char* subject, Body bod
   return failure;
 }
 
+// The memory of one run. Runs that overlap each borrow one.
+struct Scratch {
+  std::vector<Tensor> staged;  // The inputs; for a flat list, then the outputs and the arena.
+  std::vector<void*> addresses;
+  std::vector<ffi::AnyView> arguments;
+  ffi::Optional<ffi::Module> vm;
+  ffi::Function main, forget_result;
+};
+
+// Takes no lock, which a fork could leave held.
+class ScratchShelf {
+ public:
+  ~ScratchShelf() {
+    for (auto& place : places_) delete place.load();
+  }
+  std::unique_ptr<Scratch> Take() {
+    for (auto& place : places_) {
+      if (Scratch* found = place.exchange(nullptr)) return std::unique_ptr<Scratch>(found);
+    }
+    return nullptr;
+  }
+  void Put(std::unique_ptr<Scratch> scratch) {
+    for (auto& place : places_) {
+      if (scratch) scratch.reset(place.exchange(scratch.release()));
+    }
+  }
+
+ private:
+  std::atomic<Scratch*> places_[64] = {};
+};
+
 const TvmExtTensorInfo* Info(const std::deque<Port>& ports, int index) {
   if (index < 0 || static_cast<size_t>(index) >= ports.size()) {
     throw std::runtime_error("index " + std::to_string(index) + " is out of range; the model has " +
@@ -158,61 +193,120 @@ using namespace tvm_ext;
 
 struct TvmExtModel {
   explicit TvmExtModel(const std::string& path) {
-    json::Object manifest = ReadManifest(path);
+    PrivateCopy copy(path);
+    json::Object manifest = copy.Manifest();
     CheckRunsHere(manifest);
     auto target = manifest.at("target").cast<json::Object>();
-    bool on_gpu = target.count("gpu");
-    std::set<size_t> host_inputs;
-    if (on_gpu) {
+    if ((on_gpu = target.count("gpu"))) {
       device_name = StartOpenCL();
       for (const ffi::Any& at : target.at("host_inputs").cast<json::Array>()) {
         host_inputs.insert(at.cast<int64_t>());
       }
     }
-    for (const ffi::Any& spec : manifest.at("inputs").cast<json::Array>()) {
-      const Port& port = inputs.emplace_back(spec.cast<json::Object>());
-      ffi::Shape shape(port.shape);
-      DLDataType type = ffi::StringToDLDataType(port.dtype);
-      if (on_gpu && !host_inputs.count(staged.size())) {
-        auto allocate = Global("runtime.TVMTensorAllocWithScope");
-        staged.push_back(allocate(shape, type, kPreferredOpenCL, nullptr).cast<Tensor>());
-      } else {
-        staged.push_back(Tensor::FromNDAlloc(AlignedStorage(), shape, type, kCpu));
+    for (auto [side, ports] : {std::pair("inputs", &inputs), std::pair("outputs", &outputs)}) {
+      for (const ffi::Any& spec : manifest.at(side).cast<json::Array>()) {
+        ports->emplace_back(spec.cast<json::Object>());
       }
     }
-    arguments.assign(staged.begin(), staged.end());
-    for (const ffi::Any& spec : manifest.at("outputs").cast<json::Array>()) {
-      outputs.emplace_back(spec.cast<json::Object>());
-    }
+    Load(copy.Path());
+    shelf.Put(NewScratch());
+  }
 
+  void Load(const std::string& path) {
     // A model looks for TVM among the global symbols, where it is not if we came in by dlopen.
     for (const char* name : {"libtvm_ffi.so", "libtvm_runtime.so"}) {
       dlopen(name, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
     }
-    library = ffi::Module::LoadFromFile(LoaderName(path));
-    vm = Method(*library, "vm_load_executable")().cast<ffi::Module>();
+    library = Global("ffi.Module.load_from_file.so")(path, "so").cast<ffi::Module>();
+    std::unique_ptr<void, int (*)(void*)> handle(dlopen(path.c_str(), RTLD_LAZY), dlclose);
+    auto symbol = [&](const char* name) { return dlsym(handle.get(), name); };
+    // Our pool does not promise that a loop's shares run at the same time.
+    on_our_pool = !symbol("__TVMBackendParallelBarrier");
+    if (void* launch = on_our_pool ? symbol("__TVMBackendParallelLaunch") : nullptr) {
+      *static_cast<decltype(&tvm_ext_pool_launch)*>(launch) = tvm_ext_pool_launch;
+    }
+    if ((calls = reinterpret_cast<decltype(calls)>(symbol("tvm_ext_calls")))) {
+      arena_bytes = *static_cast<const size_t*>(symbol("tvm_ext_arena_bytes"));
+      weights = symbol("tvm_ext_weights");
+    }
+  }
+
+  std::unique_ptr<Scratch> NewScratch() const {
+    auto scratch = std::make_unique<Scratch>();
+    std::vector<Tensor>& staged = scratch->staged;
+    for (const Port& port : inputs) {
+      ffi::Shape shape(port.shape);
+      if (on_gpu && !host_inputs.count(staged.size())) {
+        auto allocate = Global("runtime.TVMTensorAllocWithScope");
+        staged.push_back(allocate(shape, port.type, kPreferredOpenCL, nullptr).cast<Tensor>());
+      } else {
+        staged.push_back(OnHost(shape, port.type));
+      }
+    }
+    if (calls) {
+      for (const Port& port : outputs) staged.push_back(OnHost(ffi::Shape(port.shape), port.type));
+      staged.push_back(OnHost({static_cast<int64_t>(arena_bytes)}, {kDLUInt, 8, 1}));
+      scratch->addresses.resize(staged.size());
+      return scratch;
+    }
+    scratch->arguments.assign(staged.begin(), staged.end());
+    auto vm = Method(*library, "vm_load_executable")().cast<ffi::Module>();
     constexpr int kPooled = 2, kHost = kDLCPU, kDevice = kDLOpenCL;
-    ffi::Function initialize = Method(*vm, "vm_initialization");
+    ffi::Function initialize = Method(vm, "vm_initialization");
     on_gpu ? initialize(kDevice, 0, kPooled, kHost, 0, kPooled) : initialize(kHost, 0, kPooled);
-    entry = Method(*vm, "main");
-    forget_result = Method(*vm, "tvm_ext_manifest");
+    scratch->vm = vm;
+    scratch->main = Method(vm, "main");
+    scratch->forget_result = Method(vm, "tvm_ext_manifest");
+    return scratch;
   }
 
   void Run(const void* const* sources, void* const* destinations) {
-    // TVM keeps a thread pool for each calling thread.
-    [[maybe_unused]] thread_local bool configured = (UseAllCores(), true);
     for (size_t i = 0; i < outputs.size(); ++i) {
       NotNull(NotNull(destinations, "the list of outputs")[i], "an output buffer");
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const void* source = NotNull(NotNull(sources, "the list of inputs")[i], "an input buffer");
-      Transfer(staged[i], const_cast<void*>(source), /*into_tensor=*/true);
+      NotNull(NotNull(sources, "the list of inputs")[i], "an input buffer");
+    }
+    std::unique_lock<std::mutex> turn(gpu_turns, std::defer_lock);
+    if (on_gpu) CheckOwnsGpu(), turn.lock();
+    if (!on_our_pool) {
+      [[maybe_unused]] thread_local bool configured = (UseAllCores(), true);
+    } else if (!tvm_ext_pool_start(0)) {
+      tvm_ext_pool_start(ThreadCount());
+    }
+    std::unique_ptr<Scratch> scratch = shelf.Take();
+    if (!scratch) scratch = NewScratch();
+    calls ? RunCalls(*scratch, sources, destinations) : RunVm(*scratch, sources, destinations);
+    shelf.Put(std::move(scratch));
+  }
+
+  void RunCalls(Scratch& scratch, const void* const* sources, void* const* destinations) const {
+    std::vector<void*>& ends = scratch.addresses;
+    for (size_t i = 0; i < ends.size(); ++i) ends[i] = scratch.staged[i].data_ptr();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      void* source = const_cast<void*>(sources[i]);
+      if (reinterpret_cast<uintptr_t>(source) % ((inputs[i].type.bits + 7) / 8) == 0) {
+        ends[i] = source;
+      } else {
+        Transfer(scratch.staged[i], source, /*into_tensor=*/true);
+      }
+    }
+    if (calls(ends.data(), ends.back(), weights)) throw ffi::details::MoveFromSafeCallRaised();
+    // The caller's outputs may be unaligned, or lie over its inputs.
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      Transfer(scratch.staged[inputs.size() + i], destinations[i], /*into_tensor=*/false);
+    }
+  }
+
+  void RunVm(Scratch& scratch, const void* const* sources, void* const* destinations) const {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Transfer(scratch.staged[i], const_cast<void*>(sources[i]), /*into_tensor=*/true);
     }
     ffi::Any result;
-    entry.CallPacked(arguments.data(), arguments.size(), &result);
+    scratch.main.CallPacked(scratch.arguments.data(), scratch.arguments.size(), &result);
     // The VM holds its latest result, which would make the next run take new memory for its own.
     // Any other function of the model displaces it.
-    forget_result();
+    scratch.forget_result();
     auto tuple = result.try_cast<ffi::Array<ffi::Any>>().value_or(ffi::Array<ffi::Any>{result});
     for (size_t i = 0; i < outputs.size(); ++i) {
       Tensor tensor = tuple[i].cast<Tensor>();
@@ -225,10 +319,14 @@ struct TvmExtModel {
 
   std::string device_name = "cpu";
   std::deque<Port> inputs, outputs;
-  std::vector<Tensor> staged;
-  std::vector<ffi::AnyView> arguments;
-  ffi::Optional<ffi::Module> library, vm;
-  ffi::Function entry, forget_result;
+  std::set<size_t> host_inputs;
+  bool on_gpu = false, on_our_pool = false;
+  std::mutex gpu_turns;
+  ffi::Optional<ffi::Module> library;
+  int (*calls)(void* const* ends, void* arena, const void* weights) = nullptr;
+  const void* weights = nullptr;
+  size_t arena_bytes = 0;
+  ScratchShelf shelf;
 };
 
 TvmExtModel* tvm_ext_open(const char* path) {

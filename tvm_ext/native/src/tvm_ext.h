@@ -1,6 +1,7 @@
 /* Runs a model that tvm_ext compiled, from C or C++. Link with -ltvm_ext.
  *
- * A model serves one call at a time; different models may run in different threads at once.
+ * Threads may run models at once, also the same one, and share one pool of workers. A forked child
+ * may go on using a model for the CPU.
  */
 #ifndef TVM_EXT_H_
 #define TVM_EXT_H_
@@ -43,7 +44,7 @@ TVM_EXT_API const TvmExtTensorInfo* tvm_ext_input(const TvmExtModel* model, int 
 TVM_EXT_API const TvmExtTensorInfo* tvm_ext_output(const TvmExtModel* model, int index);
 
 /* Takes one buffer of `bytes` bytes, aligned in any way, for each input and each output.
- * Returns 0, or -1 on failure. After a thread's first run, tensors need no new memory. */
+ * Returns 0, or -1 on failure. Only runs that overlap need new memory for their tensors. */
 TVM_EXT_API int tvm_ext_run(TvmExtModel* model, const void* const* inputs, void* const* outputs);
 
 /* Accepts NULL. */

@@ -1,0 +1,227 @@
+"""A model as a flat list of kernel calls, whose tensors share one arena by their lifetimes."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import tvm
+from tvm import relax, s_tir, tirx
+from tvm_ffi import structural_equal
+
+from tvm_ext.kernels.lowering.tir import find
+from tvm_ext.passes import vm
+from tvm_ext.runtime.calls import ALIGNMENT
+from tvm_ext.support.relax_utils import bindings, is_static, op_name, static_shape
+
+#: TVM keeps a smaller buffer on the stack.
+_LEAST_SCRATCH = 1024
+
+
+@dataclass(eq=False)
+class Memory:
+    """Bytes that one or more tensors lie in. `start` is an offset, or a position among the ends.
+
+    The ends are the caller's inputs and then its outputs.
+    """
+
+    home: Literal["arena", "weights", "ends"]
+    size: int
+    start: int = 0
+
+
+class Place(NamedTuple):
+    memory: Memory
+    offset: int
+    size: int
+
+
+class Call(NamedTuple):
+    """Without a `kernel`, the first argument is copied to the second."""
+
+    kernel: str | None
+    arguments: Sequence[Place]
+
+
+@dataclass
+class CallList:
+    calls: list[Call] = field(default_factory=list)
+    #: By name. The scratch memory of each has become its last arguments.
+    kernels: dict[str, tirx.PrimFunc] = field(default_factory=dict)
+    #: By their offsets.
+    weights: dict[int, tvm.runtime.Tensor] = field(default_factory=dict)
+    weight_bytes: int = 0
+    arena_bytes: int = 0
+
+
+class _NeedsVmError(Exception):
+    pass
+
+
+def of(mod: tvm.IRModule, unaligned: Collection[int]) -> CallList | None:
+    """The list for a scheduled module, or None if it has control flow, open shapes or other calls.
+
+    `unaligned` gives the inputs whose readers take any address; the others are copied first.
+    """
+    functions = [func for func in mod.functions.values() if isinstance(func, relax.Function)]
+    main = mod["main"]
+    if len(functions) > 1 or not all(is_static(each.ty) for each in main.params):
+        return None
+    for binding in bindings(main):
+        # Such a call could write to an input or to the weights.
+        if not is_static(binding.var.ty) or op_name(binding.value) == "relax.call_tir_inplace":
+            return None
+    try:
+        made = _Lister(vm.with_explicit_memory(mod), unaligned).made
+    except _NeedsVmError:
+        return None
+    made.arena_bytes = _share_arena(made.calls)
+    return made
+
+
+def _bytes(shape: Sequence[int], dtype: object) -> int:
+    return math.prod(map(int, shape)) * -(-tvm.DataType(str(dtype)).bits // 8)
+
+
+def _size(ty: relax.Type) -> int:
+    if (shape := static_shape(ty)) is None:
+        raise _NeedsVmError
+    return _bytes(shape, ty.dtype)
+
+
+def _whole(home: Literal["arena", "weights", "ends"], size: int, start: int = 0) -> Place:
+    return Place(Memory(home, size, start), 0, size)
+
+
+def _padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+Places = Place | list["Places"]
+
+
+class _Lister:
+    def __init__(self, mod: tvm.IRModule, unaligned: Collection[int]) -> None:
+        self.made, self._mod = CallList(), mod
+        self._places: dict[relax.Expr, Places] = {}
+        self._scratch: dict[str, list[int]] = {}
+        self._constants: dict[int, list[tuple[relax.Expr, Place]]] = {}
+        main = mod["main"]
+        for position, param in enumerate(main.params):
+            place = given = _whole("ends", _size(param.ty), position)
+            if position not in unaligned:
+                place = _whole("arena", given.size)
+                self.made.calls.append(Call(None, [given, place]))
+            self._places[param] = place
+        for binding in bindings(main):
+            self._places[binding.var] = self._of(binding.value)
+        for position, place in enumerate(_leaves(self._of(main.body.body)), len(main.params)):
+            if place.memory.home == "arena" and place.size == place.memory.size:
+                place.memory.home, place.memory.start = "ends", position
+            else:
+                self.made.calls.append(Call(None, [place, _whole("ends", place.size, position)]))
+
+    def _of(self, expr: relax.Expr) -> Places:
+        if expr in self._places:
+            return self._places[expr]
+        if isinstance(expr, tvm.ir.GenericConst):
+            return self._constant(expr)
+        if isinstance(expr, relax.Tuple):
+            return list(map(self._of, expr.fields))
+        if isinstance(expr, relax.TupleGetItem):
+            return self._of(expr.tuple_value)[expr.index]  # type: ignore[return-value]
+        if isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.GlobalVar):
+            self._call(expr.op.name_hint, list(map(self._tensor, expr.args)))
+            return []
+        match op_name(expr):
+            case "relax.builtin.alloc_tensor":
+                return _whole("arena", _size(expr.ty))
+            case "relax.reshape" | "relax.memory.ensure_zero_offset":
+                return self._tensor(expr.args[0])
+            case "relax.memory.view" if isinstance(expr.args[3], tirx.IntImm):
+                memory, offset, _ = self._tensor(expr.args[0])
+                if int(expr.args[3]) % ALIGNMENT == 0:
+                    return Place(memory, offset + int(expr.args[3]), _size(expr.ty))
+        raise _NeedsVmError
+
+    def _tensor(self, expr: relax.Expr) -> Place:
+        if not isinstance(place := self._of(expr), Place):
+            raise _NeedsVmError
+        return place
+
+    def _constant(self, constant: tvm.ir.GenericConst) -> Place:
+        """Equal ones, such as tied weights, are stored once."""
+        size = _size(constant.ty)
+        alike = self._constants.setdefault(size, [])
+        for other, place in alike:
+            if structural_equal(other, constant):
+                return place
+        place = _whole("weights", size, self.made.weight_bytes)
+        self.made.weights[self.made.weight_bytes] = constant.value
+        self.made.weight_bytes += _padded(max(size, 1))
+        alike.append((constant, place))
+        return place
+
+    def _call(self, name: str, arguments: list[Place]) -> None:
+        if name not in self._scratch:
+            func = self._mod[name]
+            if not isinstance(func, tirx.PrimFunc) or not _stands_alone(func):
+                raise _NeedsVmError
+            self.made.kernels[name], self._scratch[name] = _with_scratch_arguments(func)
+        scratch = [_whole("arena", size) for size in self._scratch[name]]
+        self.made.calls.append(Call(name, [*arguments, *scratch]))
+
+
+def _leaves(places: Places) -> list[Place]:
+    return [places] if isinstance(places, Place) else [x for each in places for x in _leaves(each)]
+
+
+def _stands_alone(func: tirx.PrimFunc) -> bool:
+    """Whether it takes only tensors of fixed shape, and looks up no function by its name."""
+    called = (op_name(call) for call in find(func.body, tvm.ir.Call))
+    by_name = any(name.startswith("tirx.tvm_call_packed") for name in called)
+    return all(map(_is_fixed, func.params)) and not by_name
+
+
+def _with_scratch_arguments(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[int]]:
+    """The buffers between a kernel's stages become arguments, whose sizes are returned too."""
+    root = func.body.block if isinstance(func.body, s_tir.SBlockRealize) else None
+    if root is None or root.alloc_buffers or not isinstance(root.body, tirx.SeqStmt):
+        return func, []
+    buffers = [each.buffer for each in root.body.seq if _scratch_bytes(each)]
+    sizes = list(filter(None, map(_scratch_bytes, root.body.seq)))
+    body = tirx.SeqStmt([tirx.Evaluate(0) if _scratch_bytes(x) else x for x in root.body.seq])
+    body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+    return tirx.PrimFunc([*func.params, *buffers], body, attrs=func.attrs), sizes
+
+
+def _scratch_bytes(statement: tirx.Stmt) -> int:
+    """0 unless it allocates what belongs in the arena."""
+    if not isinstance(statement, tirx.AllocBuffer) or not _is_fixed(buffer := statement.buffer):
+        return 0
+    size = _bytes(buffer.ty.shape, buffer.ty.dtype)
+    return size if size >= _LEAST_SCRATCH else 0
+
+
+def _is_fixed(buffer: tirx.Var) -> bool:
+    sizes = [*buffer.ty.shape, *buffer.ty.strides] if tirx.is_buffer_var(buffer) else [None]
+    return all(isinstance(size, tirx.IntImm) for size in sizes)
+
+
+def _share_arena(calls: Sequence[Call]) -> int:
+    """Give each piece of the arena its offset, the largest first. Returns the arena's size."""
+    lives: dict[Memory, range] = {}
+    for number, call in enumerate(calls):
+        for memory in (each.memory for each in call.arguments if each.memory.home == "arena"):
+            lives[memory] = range(lives[memory].start if memory in lives else number, number + 1)
+    placed: list[Memory] = []
+    for memory in sorted(lives, key=lambda each: -each.size):
+        life = lives[memory]
+        memory.start = 0
+        rivals = (x for x in placed if lives[x].start < life.stop and life.start < lives[x].stop)
+        for rival in sorted(rivals, key=lambda each: each.start):
+            if memory.start + memory.size <= rival.start:
+                break
+            memory.start = max(memory.start, _padded(rival.start + rival.size))
+        placed.append(memory)
+    return max((_padded(each.start + each.size) for each in placed), default=0)

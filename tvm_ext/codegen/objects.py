@@ -1,0 +1,75 @@
+"""Compiles kernels apart: on all cores, and only those that the cache lacks."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+from tvm.target import Target
+
+from tvm_ext import targets
+from tvm_ext.hardware import probe
+from tvm_ext.native import kernel_cache
+from tvm_ext.support import progress
+from tvm_ext.support.versions import SUPPORTED
+
+#: None of TVM's own, so its passes leave the function's arguments as they are.
+_PLAIN_C = 3
+
+
+def taking_pointers(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """`func` as a C function of its tensors' addresses, which returns 0 unless it fails."""
+    pointers = [tirx.Var(each.name, tirx.buffer_data_pointer_type(each)) for each in func.params]
+    pairs = list(zip(func.params, pointers, strict=True))
+    offsets = [each.ty.elem_offset for each in func.params]
+    start = [tirx.Bind(x, tirx.const(0, x.ty.dtype)) for x in offsets if isinstance(x, tirx.Var)]
+    start += [tirx.DeclBuffer(buffer, data=at) for buffer, at in pairs]
+    body = tirx.SeqStmt([*start, func.body])
+    notes = [(at, "storage_alignment", buffer.ty.data_alignment) for buffer, at in pairs]
+    notes += [
+        ("default", "device_id", 0),
+        ("default", "device_type", tvm.cpu().dlpack_device_type()),
+    ]
+    for node, key, value in notes:
+        body = tirx.AttrStmt(node, key, tirx.const(int(value), "int32"), body)
+    body = tirx.SeqStmt([body, tirx.Return(tirx.const(0, "int32"))])
+    plain = tirx.PrimFunc(pointers, body, tvm.ir.PrimType("int32"), attrs=func.attrs)
+    return plain.with_attr("calling_conv", _PLAIN_C)
+
+
+def symbol(func: tirx.PrimFunc, target: Target) -> str:
+    """A name that only the same code, for the same target and compiler, has."""
+    context = json.dumps([targets.as_json(target), SUPPORTED], sort_keys=True)
+    text = context + tvm.ir.save_json(func.without_attr("global_symbol"))
+    return f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+
+
+def compiled(kernels: Mapping[str, tirx.PrimFunc], target: Target) -> list[bytes]:
+    """An object file for each of the kernels, which are given by their symbols."""
+
+    def compile_one(name: str) -> bytes:
+        mod = tvm.IRModule({name: kernels[name].with_attr("global_symbol", name)})
+        with target, tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
+            tirx.build(mod, target).write_to_file(path := f"{folder}/kernel.o")
+            code = Path(path).read_bytes()
+        kernel_cache.put(name, code)
+        return code
+
+    found = {name: code for name in kernels if (code := kernel_cache.get(name))}
+    missing = [name for name in kernels if name not in found]
+    # TVM's passes and LLVM run without Python's lock, so threads fill the cores.
+    pool = ThreadPoolExecutor(len(probe.physical_cores()))
+    try:
+        progress.report("Compiling kernels", len(found), len(kernels))
+        for name, code in zip(missing, pool.map(compile_one, missing), strict=True):
+            found[name] = code
+            progress.report("Compiling kernels", len(found), len(kernels))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if missing and kernel_cache.limit():
+        kernel_cache.trim(kernel_cache.limit())
+    return [found[name] for name in kernels]

@@ -1,0 +1,19 @@
+/* Saved models carry a build of pool.c. If this interface changes, rename `pool.EMBEDDED`. */
+#pragma once
+
+#include <stdint.h>
+
+/* As TVM's TVMParallelGroupEnv. Shares need not run at the same time, so there is no barrier. */
+typedef struct {
+  void* barrier;
+  int32_t shares;
+} TvmExtLoop;
+
+typedef int (*TvmExtShare)(int share, TvmExtLoop* loop, void* data);
+
+/* Takes the place of TVMBackendParallelLaunch. `shares` is the most to cut the loop into, or 0. */
+int tvm_ext_pool_launch(TvmExtShare run, void* data, int shares);
+
+/* Gives the pool `size` threads, callers included, unless it has some or `size` is 0.
+ * Returns its size, which is 0 at first and again in a forked child. */
+int tvm_ext_pool_start(int size);

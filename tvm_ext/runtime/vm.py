@@ -1,0 +1,136 @@
+"""Runs a model on TVM's virtual machine: one for a GPU, or with control flow or open shapes."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from tvm_ext._tvm import patching
+from tvm_ext.native import opencl
+from tvm_ext.runtime import pool
+from tvm_ext.runtime.library import Library
+from tvm_ext.runtime.saved import Manifest
+from tvm_ext.support import forking
+from tvm_ext.support.errors import Error, gist
+from tvm_ext.targets import gpu_targets
+
+_DLPACK_CPU = 1
+
+
+def module_of(library: Library) -> tvm_ffi.Module:
+    """TVM's module for a library. It must be made before `pool.adopt`, whose work it undoes."""
+    try:
+        return tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(library.path, "so")
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"Cannot load {library.label}: {gist(error)}") from None
+
+
+class Machines:
+    """On a CPU, each of the callers that overlap borrows a machine. On a GPU they take turns.
+
+    `library` holds the kernels, unless TVM keeps them in memory.
+    """
+
+    def __init__(
+        self,
+        code: relax.VMExecutable | tvm_ffi.Module,
+        library: Library | None,
+        manifest: Manifest,
+        device: int | str | None,
+    ) -> None:
+        self._code, self._library, self._manifest = code, library, manifest
+        self._device = gpu_targets.handle(manifest.kind, device) if manifest.on_gpu else tvm.cpu()
+        self._uses_cpu = not manifest.on_gpu or any(x["device"] == "host" for x in manifest.layers)
+        if manifest.on_gpu and self._uses_cpu:
+            opencl.load()  # It also has the copies to and from the host.
+        self._adopted = self._uses_cpu and library is not None and pool.adopt(library)
+        self._turn = threading.Lock() if manifest.on_gpu else contextlib.nullcontext()
+        self._idle: list[_Machine] = []
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._manifest.on_gpu:
+            forking.check_gpu_usable()
+        run = functools.partial(self._run, inputs)
+        with self._turn:
+            return pool.call(run, self._adopted) if self._uses_cpu else run()
+
+    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            machine = self._idle.pop()
+        except IndexError:
+            machine = _Machine(self._code, self._manifest, self._device)
+        try:
+            return machine.run(inputs)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            raise Error(f"The model failed on these inputs: {gist(error)}") from error
+        finally:
+            self._idle.append(machine)
+
+
+class _Machine:
+    def __init__(
+        self,
+        code: relax.VMExecutable | tvm_ffi.Module,
+        manifest: Manifest,
+        device: tvm.runtime.Device,
+    ) -> None:
+        with patching.disabled():  # Our patch would give this thread a pool of TVM's.
+            self._main = relax.VirtualMachine(code, device)["main"]
+        self._facts, self._device = manifest.target, device
+        self._inputs: dict[int, tuple[tvm.runtime.Tensor, np.ndarray | None]] = {}
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        results = _leaves(self._main(*(self._staged(*each) for each in enumerate(inputs))))
+        outputs: list[np.ndarray] = []
+        for position, result in enumerate(results):
+            array = _array(result, position in self._facts.get("shared_outputs", ()))
+            # A part of a concat lies within the whole.
+            overlaps = any(np.may_share_memory(array, each) for each in outputs)
+            outputs.append(array.copy() if overlaps else array)
+        return outputs
+
+    def _staged(self, position: int, array: np.ndarray) -> tvm.runtime.Tensor:
+        """`array` itself if the kernels can read it, or else a copy in memory that is kept."""
+        # NumPy gives an empty array strides that the kernels refuse, and cannot lend bfloat16.
+        readable = array.flags.behaved and array.size and array.dtype.isbuiltin == 1
+        if readable and position in self._facts.get("shared_inputs", ()):
+            return tvm_ffi.from_dlpack(array)
+        if position not in self._inputs or self._inputs[position][0].shape != array.shape:
+            device = tvm.cpu() if position in self._facts.get("host_inputs", ()) else self._device
+            tensor = tvm.runtime.empty(array.shape, str(array.dtype), device)
+            self._inputs[position] = tensor, _view(tensor)
+        tensor, view = self._inputs[position]
+        if view is None or not view.flags.writeable:
+            return tensor.copyfrom(array)
+        view[...] = array
+        return tensor
+
+
+def _view(tensor: tvm.runtime.Tensor) -> np.ndarray | None:
+    """The tensor's own memory, if NumPy can use it. TVM's copies take 20 µs before they start."""
+    if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
+        return None
+    try:
+        return np.from_dlpack(tensor)
+    except (BufferError, RuntimeError):  # a dtype that NumPy lacks
+        return None
+
+
+def _leaves(result: object) -> list[object]:
+    if isinstance(result, Sequence) and not isinstance(result, str):
+        return [leaf for field in result for leaf in _leaves(field)]
+    return [result]
+
+
+def _array(output: object, fresh: bool) -> np.ndarray:
+    """An array that no later run changes."""
+    if not isinstance(output, tvm.runtime.Tensor):
+        return np.asarray(output)
+    if (view := _view(output)) is None:
+        return output.numpy()
+    return view if fresh and view.flags.writeable else view.copy()
