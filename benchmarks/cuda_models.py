@@ -16,7 +16,7 @@ import tvm
 from onnx import helper, numpy_helper
 
 import tvm_ext
-from tvm_ext.bench.contest import TOLERANCE
+from tvm_ext.accuracy.bounds import TOLERANCE
 from tvm_ext.records import store
 from tvm_ext.support.tables import aligned
 

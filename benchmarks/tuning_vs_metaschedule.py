@@ -20,8 +20,8 @@ from tvm import relax
 
 import tvm_ext
 from tvm_ext import targets
+from tvm_ext.accuracy.bounds import TOLERANCE
 from tvm_ext.bench import ratios
-from tvm_ext.bench.contest import TOLERANCE
 from tvm_ext.codegen import shared_library
 from tvm_ext.hardware import probe
 from tvm_ext.runtime import arrays

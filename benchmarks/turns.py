@@ -13,7 +13,7 @@ import tvm
 from tvm import relax
 
 from tvm_ext import zoo
-from tvm_ext.bench.contest import relative_error
+from tvm_ext.accuracy.bounds import relative_error
 from tvm_ext.support import turns
 from tvm_ext.support.errors import Error
 

@@ -19,7 +19,7 @@ import onnxruntime
 
 import tvm_ext
 from tvm_ext import deploy, zoo
-from tvm_ext.bench.contest import TOLERANCE, relative_error
+from tvm_ext.accuracy.bounds import TOLERANCE, relative_error
 from tvm_ext.native.cache import cached
 from tvm_ext.support.tables import aligned
 

@@ -14,7 +14,7 @@ from tvm import te, topi
 
 import tvm_ext
 from tvm_ext import Error, cli
-from tvm_ext.checking.verdicts import Judge
+from tvm_ext.accuracy.bounds import Judge
 
 pytestmark = pytest.mark.usefixtures("own_strategies")
 X = normal(1, 3, 8, 8)

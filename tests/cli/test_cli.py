@@ -10,6 +10,7 @@ from support import boards, onnx_models, relative_error
 from support.references import onnx_runtime
 
 from tvm_ext import cli
+from tvm_ext.accuracy.bounds import Verdict
 from tvm_ext.bench import report
 from tvm_ext.bench.contest import Entry, Outcome
 
@@ -103,7 +104,8 @@ def test_bench_checks_outputs_and_profiles(command, tmp_path):
 
 
 def test_a_wrong_result_fails_the_bench_and_a_failed_rival_is_a_row():
-    entries = [Entry("tvm_ext", rounds=[1.0], error=0.01), Entry("mnn", failure="no such op")]
+    ours = Entry("tvm_ext", rounds=[1.0], error=0.01, verdict=Verdict("y", 0.01, 5e-4, "error"))
+    entries = [ours, Entry("mnn", failure="no such op")]
     outcome = Outcome("net", "a CPU", 2, "onnxruntime", entries)
     assert "differ" in report.problem(outcome)
     assert "WRONG" in report.table(outcome)

@@ -1,16 +1,17 @@
 """What a benchmark is asked, and what it finds."""
 
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+from tvm.target import Target
 
-#: The bound on max |out - ref| / max |ref| for a whole float32 model.
-TOLERANCE = 5e-4
-TF32_TOLERANCE = 2e-2
+from tvm_ext import targets, zoo
+from tvm_ext.accuracy.bounds import TOLERANCE, Verdict
+from tvm_ext.records import record, store
+
 TURN_SECONDS = 0.4
 OURS = "tvm_ext"
 #: Ours without the target's libraries, and ours without tuning records.
@@ -22,7 +23,7 @@ class Contest:
     """The model and the settings that all contestants share."""
 
     source: str
-    shapes: Any = None
+    shapes: Mapping[str, Sequence[int]] | None = None
     target: str | None = None
     threads: int | None = None
     winograd: bool = True
@@ -31,6 +32,39 @@ class Contest:
     records: Sequence[str] = ()
     #: Further options of `tvm_ext.target`.
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_builtin(self) -> bool:
+        return zoo.is_builtin(self.source) and not Path(self.source).is_file()
+
+    @property
+    def format(self) -> str:
+        """ "onnx" for a built-in model, and otherwise the file's extension."""
+        return "onnx" if self.is_builtin else Path(self.source).suffix.lower().lstrip(".")
+
+    def local_target(self, threads: int | None) -> Target:
+        """The target on this machine."""
+        spec = self.target or "host"
+        return targets.target(spec, threads=threads, winograd=self.winograd, **self.options)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What our own builds could draw on."""
+
+    libs: Sequence[str] = ()
+    tf32: bool = False
+    #: The tuning logs in force that have records of this hardware.
+    records: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, target: Target) -> "Conditions":
+        sources = [each.source for each in store.in_force(record.machine(target))]
+        return cls(targets.libs(target), targets.allows_tf32(target), sources)
+
+    def __str__(self) -> str:
+        libs = (", ".join(self.libs) or "none") + ", with TF32" * self.tf32
+        return f"Libraries: {libs}. Tuning records: {', '.join(self.records) or 'none'}."
 
 
 @dataclass
@@ -41,8 +75,15 @@ class Entry:
     version: str = ""
     setup_seconds: float = 0.0
     rounds: list[float] = field(default_factory=list)
+    #: max |out - ref| / max |ref|, and the verdict on the worst output. The reference has neither.
     error: float | None = None
+    verdict: Verdict | None = None
     failure: str = ""
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether its outputs are beyond their bound."""
+        return self.verdict is not None and not self.verdict.ok
 
     @property
     def median(self) -> float:
@@ -60,25 +101,7 @@ class Outcome:
     reference: str
     entries: list[Entry]
     emulated: bool = False
-    #: Rounding differences grow through a quantized model, so the bound does not apply to it.
     quantized: bool = False
-    #: The bound on the errors.
+    #: The bound on the errors of a model that is not quantized.
     tolerance: float = TOLERANCE
-
-
-def relative_error(outputs: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> float:
-    """The worst max |out - ref| / max |ref| over the outputs; infinite if they do not pair up."""
-    if [each.size for each in outputs] != [each.size for each in references]:
-        return math.inf
-    worst = 0.0
-    for pair in zip(outputs, references, strict=True):
-        out, ref = (np.asarray(each, np.float64).reshape(-1) for each in pair)
-        finite = np.isfinite(ref)
-        if (
-            not np.array_equal(out[~finite], ref[~finite], equal_nan=True)
-            or np.isnan(out[finite]).any()
-        ):
-            return math.inf
-        scale = max(np.abs(ref[finite]).max(initial=0), 1e-30)
-        worst = max(worst, float(np.abs(out[finite] - ref[finite]).max(initial=0) / scale))
-    return worst
+    conditions: Conditions = field(default_factory=Conditions)

@@ -8,15 +8,15 @@ import functools
 import os
 import subprocess
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module, metadata, util
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
+from tvm.target import Target
 
 from tvm_ext import api, targets
 from tvm_ext._tvm.patching import disabled
@@ -43,27 +43,25 @@ class Job:
     threads: int
     scratch: Path
 
-    def module(self) -> tuple[tvm.IRModule, Any]:
+    def module(self) -> tuple[tvm.IRModule, Target]:
         """The Relax module and its target."""
         contest = self.contest
-        spec = targets.target(
-            contest.target or "host",
-            threads=self.threads,
-            winograd=contest.winograd,
-            **contest.options,
-        )
-        return api.prepare(contest.source, contest.shapes), api.supported_target(spec)
+        target = api.supported_target(contest.local_target(self.threads))
+        return api.prepare(contest.source, contest.shapes), target
 
     def named(self, inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
         """The inputs by name."""
         return {port.name: x for port, x in zip(self.signature.inputs, inputs, strict=True)}
 
 
-def build(name: str, mod: tvm.IRModule, target: Any) -> Model:
+def build(name: str, mod: tvm.IRModule, target: Target) -> Model:
     """One of `BUILDS`."""
     if name in ("tvm", NO_LIBS):
         target = targets.target(target, libs=[], tf32=False)
-    settings: dict[str, Any] = {"tvm": disabled(), NO_RECORDS: store.applying(None)}
+    settings: dict[str, AbstractContextManager[None]] = {
+        "tvm": disabled(),
+        NO_RECORDS: store.applying(None),
+    }
     with settings.get(name, nullcontext()):
         return api.compile(mod, target)
 

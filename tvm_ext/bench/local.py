@@ -11,27 +11,26 @@ from typing import TypeVar
 
 import numpy as np
 import onnx
-import tvm
 
 from tvm_ext import api, targets, zoo
 from tvm_ext.bench.contest import (
     NO_LIBS,
     OURS,
     TURN_SECONDS,
+    Conditions,
     Contest,
     Entry,
     Outcome,
-    relative_error,
 )
 from tvm_ext.bench.contestants import CONTESTANTS, Job
+from tvm_ext.bench.examiner import Examiner
 from tvm_ext.hardware import probe
-from tvm_ext.records import record, store
+from tvm_ext.records import store
 from tvm_ext.runtime import arrays
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import progress, turns
 from tvm_ext.support.errors import Error, notice, suggest
 from tvm_ext.support.plugins import import_plugins
-from tvm_ext.support.relax_utils import bindings, op_name
 from tvm_ext.targets import gpu_targets
 
 T = TypeVar("T")
@@ -46,17 +45,18 @@ def run(
 ) -> Outcome:
     """Set the contestants up one by one, check their outputs, and let them take turns."""
     threads = contest.threads or probe.thread_count()
-    target = api.supported_target(targets.target(contest.target or "host", **contest.options))
+    target = api.supported_target(contest.local_target(threads))
     hardware = targets.hardware(target)
     if targets.is_gpu(target):  # A preset does not say what is being timed.
         hardware = gpu_targets.local(target.kind.name, targets.placement(target).device)
     # The contestants' processes are silent, so a log for other hardware is pointed out here.
-    store.in_force(record.machine(targets.target(target, threads=threads)))
-    names = [OURS, *_rivals(against, model_format(contest.source))]
+    conditions = Conditions.of(target)
+    names = [OURS, *_rivals(against, contest.format)]
     names += [NO_LIBS] if against is None and targets.libs(target) else []
     mod = api.prepare(contest.source, contest.shapes)
-    signature, quantized = Signature.of(mod["main"]), is_quantized(mod)
+    signature = Signature.of(mod["main"])
     given = arrays.read_inputs(inputs, signature) if inputs else arrays.random_inputs(signature)
+    examiner = Examiner.of(contest, mod, target, given)
     del mod
     entries = [Entry(name, CONTESTANTS[name].version()) for name in names]
     with contextlib.ExitStack() as stack:
@@ -76,26 +76,10 @@ def run(
                 raise Error(entry.failure)
         for entry, times in zip(entries, turns.take(contestants, rounds), strict=True):
             entry.rounds = times
-    reference = next(name for name in CONTESTANTS if name in outputs)
-    for entry in entries:
-        if entry.name in outputs and entry.name != reference:
-            entry.error = relative_error(outputs[entry.name], outputs[reference])
-    return Outcome(contest.source, str(hardware), threads, reference, entries, quantized=quantized)
-
-
-def is_quantized(mod: tvm.IRModule) -> bool:
-    """Whether the model computes in 8-bit integers."""
-    types = (binding.var.ty for binding in bindings(mod["main"]) if op_name(binding.value))
-    return any(str(getattr(ty, "dtype", "")) in ("int8", "uint8") for ty in types)
-
-
-def model_format(source: str) -> str:
-    """ "onnx" for a built-in model, and otherwise the file's extension."""
-    return "onnx" if _is_builtin(source) else Path(source).suffix.lower().lstrip(".")
-
-
-def _is_builtin(source: str) -> bool:
-    return zoo.is_builtin(source) and not Path(source).is_file()
+    trusted = next(name for name in CONTESTANTS if name in outputs)
+    reference, judge = examiner.mark(entries, outputs, trusted), examiner.judge
+    facts = (False, judge.is_quantized, judge.tolerance, conditions)
+    return Outcome(contest.source, str(hardware), threads, reference, entries, *facts)
 
 
 def _rivals(against: Sequence[str] | None, file_format: str) -> list[str]:
@@ -125,10 +109,10 @@ def _rivals(against: Sequence[str] | None, file_format: str) -> list[str]:
 
 def _file_for_peers(contest: Contest, signature: Signature, folder: Path) -> Path:
     """An ONNX model gets the fixed shapes and constant weights that we compile it with."""
-    if model_format(contest.source) != "onnx":
+    if contest.format != "onnx":
         return Path(contest.source).resolve()
     source = contest.source
-    model = zoo.build(source, contest.shapes) if _is_builtin(source) else onnx.load(source)
+    model = zoo.build(source, contest.shapes) if contest.is_builtin else onnx.load(source)
     graph, shapes = model.graph, {port.name: port.shape or () for port in signature.inputs}
     model.ir_version = max(model.ir_version, 4)  # earlier ones list weights among the inputs
     for declared in list(graph.input):

@@ -39,14 +39,15 @@ _METHOD = (
 def render(sheet: Sheet) -> str:
     """The whole page."""
     title = escape(sheet.source)
-    warning = [f'<p class="warning">{sheets.EMULATED}</p>'] * sheet.emulated
+    warnings = [sheets.EMULATED] * sheet.emulated + sheet.advice()
     lines = [
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>tvm-ext bench: {title}</title><style>{_STYLE}</style></head><body>",
         f"<h1>{title}</h1><p>{escape(sheet.hardware)}</p>",
-        *warning,
+        f"<p>{escape(str(sheet.conditions))}</p>",
+        *(f'<p class="warning">{each}</p>' for each in warnings),
         f"<p>{_METHOD}</p>",
         *(_section(match, sheet.headings) for match in sheet.matches),
         "</body></html>",

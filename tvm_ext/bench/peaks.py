@@ -4,7 +4,6 @@ import functools
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tvm
@@ -37,14 +36,16 @@ def measure(target: Target) -> Peaks:
     return Peaks(_arithmetic(target), 2 * _COPY_FLOATS * FLOAT_BYTES / seconds)
 
 
-def _built(sch: s_tir.Schedule, target: Target, shape: Any) -> Callable[[], Any]:
+def _built(
+    sch: s_tir.Schedule, target: Target, shape: int | tuple[int, ...]
+) -> Callable[[], object]:
     threads.prepare()
     func = lowering.lower(sch.mod["main"]).with_attr("global_symbol", "main")
     tensors = [tvm.runtime.tensor(np.ones(shape, "float32")) for _ in range(2)]
     return functools.partial(tvm.tirx.build(func, target)["main"], *tensors)
 
 
-def _best_seconds(call: Callable[[], Any]) -> float:
+def _best_seconds(call: Callable[[], object]) -> float:
     return min(timeit.repeat(call, number=1, repeat=_REPEATS))
 
 
@@ -68,7 +69,7 @@ def _arithmetic(target: Target) -> float:
     return 2.0 * _STEPS * float(np.prod(shape)) / _best_seconds(_built(sch, target, shape))
 
 
-def copier(target: Target, floats: int) -> Callable[[], Any]:
+def copier(target: Target, floats: int) -> Callable[[], object]:
     """A call that copies this many floats, on all the threads."""
     source = te.placeholder((floats,))
     copy = te.compute((floats,), lambda index: source[index], "copy")

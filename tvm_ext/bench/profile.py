@@ -7,13 +7,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
+from tvm_ffi import Function
 
-from tvm_ext import api, targets
+from tvm_ext import api
 from tvm_ext.bench import peaks as peaking
 from tvm_ext.bench.contest import Contest
 from tvm_ext.bench.peaks import Peaks
@@ -42,10 +42,7 @@ def report(contest: Contest, inputs: Path | None) -> str:
     """The table of the contest's model, on this machine's CPU."""
     if contest.threads:
         os.environ["TVM_NUM_THREADS"] = str(contest.threads)
-    spec = contest.target or "host"
-    target = targets.target(
-        spec, threads=contest.threads, winograd=contest.winograd, **contest.options
-    )
+    target = contest.local_target(contest.threads)
     if target.kind.name != "llvm":
         raise Error("--profile works only on a CPU.", "Leave it out.")
     plan = api.schedule(api.prepare(contest.source, contest.shapes), target)
@@ -62,7 +59,7 @@ def measure(plan: Scheduled, inputs: Sequence[np.ndarray]) -> list[Timing]:
     times: list[float] = []
     sizes: list[int] = []
 
-    def watch(function: Any, name: str, before: bool, result: Any, *args: Any) -> int:
+    def watch(function: Function, name: str, before: bool, result: object, *args: object) -> int:
         if not before or name not in kernels:
             return relax.VMInstrumentReturnKind.NO_OP
         if len(sizes) < len(plan.layers):

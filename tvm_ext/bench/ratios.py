@@ -2,12 +2,17 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 _CONFIDENCE = 0.95
 #: However steady, a smaller difference may come from where code and data happen to lie.
 _NEGLIGIBLE = 1.02
+#: An interval that reaches further leaves room for a difference that matters, so it is no tie.
+_CLOSE = 1.1
+_FEWEST_ROUNDS = 9
+#: The verdicts without an interval, and with too wide a one.
+UNDECIDED = ("unsure", "inconclusive")
 
 
 @dataclass(frozen=True)
@@ -20,17 +25,26 @@ class Ratio:
 
     @property
     def verdict(self) -> str:
-        """ "faster", "slower" or "tie", for a ratio of speeds; or "unsure" without an interval."""
+        """For a ratio of speeds: "faster", "slower" or "tie", or else one of `UNDECIDED`."""
         if self.high == math.inf:
             return "unsure"
         if self.low <= 1 <= self.high or 1 / _NEGLIGIBLE < self.median < _NEGLIGIBLE:
-            return "tie"
+            return "tie" if self.low >= 1 / _CLOSE and self.high <= _CLOSE else "inconclusive"
         return "faster" if self.median > 1 else "slower"
 
     @property
     def interval(self) -> str:
         """The interval as text."""
         return "" if self.high == math.inf else f"{number(self.low)}-{number(self.high)}"
+
+
+def advice(verdicts: Iterable[str], rounds: int) -> list[str]:
+    """A line that asks for more rounds, if some of `verdicts` need them."""
+    if not set(verdicts) & set(UNDECIDED):
+        return []
+    # Four times the rounds halve an interval.
+    more = max(4 * rounds, _FEWEST_ROUNDS)
+    return [f"Some comparisons are undecided. Try --rounds {more}, on a quiet machine."]
 
 
 def number(ratio: float) -> str:

@@ -13,13 +13,13 @@ from tvm_ext.bench.contest import (
     NO_LIBS,
     OURS,
     TURN_SECONDS,
+    Conditions,
     Contest,
     Entry,
     Outcome,
-    relative_error,
 )
 from tvm_ext.bench.contestants import BUILDS, CONTESTANTS, build
-from tvm_ext.bench.local import is_quantized
+from tvm_ext.bench.examiner import Examiner
 from tvm_ext.boards import Session
 from tvm_ext.boards.choice import target_for
 from tvm_ext.runtime import arrays
@@ -51,6 +51,7 @@ def run(
     mod = api.prepare(contest.source, contest.shapes)
     signature = Signature.of(mod["main"])
     given = arrays.read_inputs(inputs, signature) if inputs else arrays.random_inputs(signature)
+    examiner = Examiner.of(contest, mod, target, given)
     if against is None:
         against = ["tvm", NO_LIBS] if targets.libs(target) else ["tvm"]
     names = list(dict.fromkeys([OURS, *against]))
@@ -70,10 +71,9 @@ def run(
             contestants = [turns.of_batches(each, TURN_SECONDS, _MOST_RUNS) for each in batches]
             for entry, times in zip(entries, turns.take(contestants, rounds), strict=True):
                 entry.rounds = times
-    if "tvm" not in outputs:
+    if "tvm" not in outputs and not examiner.runtime:
         with disabled():
             outputs["tvm"] = api.compile(mod).run(*given)
-    for entry in entries:
-        if entry.name != "tvm":
-            entry.error = relative_error(outputs[entry.name], outputs["tvm"])
-    return Outcome(contest.source, hardware, cpu.cores, "tvm", entries, emulated, is_quantized(mod))
+    reference, judge = examiner.mark(entries, outputs, "tvm"), examiner.judge
+    facts = (emulated, judge.is_quantized, judge.tolerance, Conditions.of(target))
+    return Outcome(contest.source, hardware, cpu.cores, reference, entries, *facts)

@@ -5,10 +5,11 @@ import io
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tvm_ext.bench import ratios
+from tvm_ext.bench.contest import Conditions
 from tvm_ext.support.tables import aligned
 
 FORMAT = 1
@@ -78,6 +79,13 @@ class Sheet:
     hardware: str
     matches: list[Match]
     emulated: bool = False
+    conditions: Conditions = field(default_factory=Conditions)
+
+    def advice(self) -> list[str]:
+        """A line that asks for more rounds, if they are needed."""
+        verdicts = (result["verdict"] for match in self.matches for result in match.results())
+        rounds = (len(row.rounds) for match in self.matches for row in match.rows)
+        return ratios.advice(verdicts, max(rounds, default=0))
 
     @property
     def headings(self) -> tuple[str, ...]:
@@ -102,10 +110,11 @@ def cells(result: dict[str, Any]) -> tuple[str, ...]:
 
 def table(sheet: Sheet) -> str:
     """For a terminal."""
-    lines = [f"{sheet.source} on {sheet.hardware}"]
+    lines = [f"{sheet.source} on {sheet.hardware}", str(sheet.conditions)]
     for match in sheet.matches:
         rows = [sheet.headings, *map(cells, match.results())]
         lines += ["", f"{match.title}: {match.workload}", *aligned(rows)]
+    lines += sheet.advice()
     return "\n".join([*lines, EMULATED] if sheet.emulated else lines)
 
 
@@ -117,7 +126,7 @@ def as_json(sheet: Sheet) -> dict[str, Any]:
         for row, result in zip(match.rows, match.results(), strict=True)
     ]
     facts = {"source": sheet.source, "hardware": sheet.hardware, "emulated": sheet.emulated}
-    return {"format": FORMAT, **facts, "results": results}
+    return {"format": FORMAT, **facts, **asdict(sheet.conditions), "results": results}
 
 
 def as_csv(sheet: Sheet) -> str:
@@ -131,6 +140,6 @@ def as_csv(sheet: Sheet) -> str:
     return text.getvalue()
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     is_formula = isinstance(cell, str) and (cell.startswith(_FORMULA) or cell.lstrip()[:1] == "=")
     return f"'{cell}" if is_formula else cell

@@ -8,8 +8,10 @@ import numpy as np
 import tvm
 
 from tvm_ext import api, targets
-from tvm_ext.checking import locating, references
-from tvm_ext.checking.verdicts import Judge, Report
+from tvm_ext.accuracy import references
+from tvm_ext.accuracy.bounds import Judge
+from tvm_ext.checking import locating
+from tvm_ext.checking.verdicts import Report
 from tvm_ext.frontends import provenance
 from tvm_ext.frontends.shapes import checked
 from tvm_ext.runtime import arrays
@@ -49,7 +51,7 @@ def check(
         mod = api.import_model(reference.source, shapes if reference.takes_shapes else None)
     signature = Signature.of(mod["main"])
     given = _inputs(inputs, signature, reference.examples)
-    judge = Judge.of(mod, chosen, reference)
+    judge = Judge.of(mod, chosen, reference.is_quantized)
     progress.report(f"Running {reference.name}")
     expected = [reference.outputs(given, plain) for plain in judge.kernel_sets]
 

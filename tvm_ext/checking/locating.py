@@ -11,8 +11,9 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext.checking.references import Reference
-from tvm_ext.checking.verdicts import Difference, Judge
+from tvm_ext.accuracy.bounds import Judge
+from tvm_ext.accuracy.references import Reference
+from tvm_ext.checking.verdicts import Difference
 from tvm_ext.frontends.provenance import Tensor
 from tvm_ext.passes import graph, survey
 from tvm_ext.runtime.model import Model

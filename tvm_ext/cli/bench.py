@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
@@ -13,11 +13,21 @@ from tvm_ext.support import files
 from tvm_ext.support.errors import Error
 from tvm_ext.support.plugins import import_plugins
 
+if TYPE_CHECKING:
+    from tvm_ext.bench.contest import Contest
+    from tvm_ext.bench.sheet import Sheet
+    from tvm_ext.workloads import Workload
+
+#: A tracker and a key.
+_Board = tuple[str | None, str | None]
+#: For CSV and HTML, for the terminal, for JSON, and why they should not be believed.
+_Results: TypeAlias = "tuple[Sheet, str, dict[str, object], str]"
+
 _SECONDS_FOR_A_KERNEL = 120
 _TURN_MILLISECONDS = 30
 
 
-def _output(flag: str, text: str) -> Any:
+def _output(flag: str, text: str) -> object:
     return typer.Option(flag, metavar="FILE", help=text)
 
 
@@ -125,7 +135,7 @@ def bench(
         raise Error(problem)
 
 
-def _check_outputs(outputs: list[Path | None], others: list[Any]) -> None:
+def _check_outputs(outputs: list[Path | None], others: list[str | Path | None]) -> None:
     taken = {os.path.realpath(each) for each in others if each}
     for path in filter(None, outputs):
         files.check_writable(path)
@@ -134,26 +144,31 @@ def _check_outputs(outputs: list[Path | None], others: list[Any]) -> None:
         taken.add(os.path.realpath(path))
 
 
-def _model(contest: Any, names: Any, inputs: Path | None, rounds: int, board: Any) -> Any:
+def _model(
+    contest: "Contest", names: list[str] | None, inputs: Path | None, rounds: int, board: _Board
+) -> _Results:
     from tvm_ext.bench import local, remote, report
-    from tvm_ext.bench.contest import TF32_TOLERANCE
 
     if any(board):
         outcome = remote.run(contest, names, inputs, rounds, lambda: options.board(*board))
     else:
         outcome = local.run(contest, names, inputs, rounds)
-    if contest.options.get("tf32"):
-        outcome.tolerance = TF32_TOLERANCE
-    forms = (report.as_sheet, report.table, report.as_json, report.problem)
-    return [form(outcome) for form in forms]
+    problem = report.problem(outcome)
+    return report.as_sheet(outcome), report.table(outcome), report.as_json(outcome), problem
 
 
 def _layers(
-    contest: Any, workload: Any, names: Any, rounds: int, board: Any, log: Path | None
-) -> Any:
+    contest: "Contest",
+    workload: "Workload | None",
+    names: list[str] | None,
+    rounds: int,
+    board: _Board,
+    log: Path | None,
+) -> _Results:
     from tvm_ext import autotvm
     from tvm_ext.autotvm.trials import Trials
     from tvm_ext.bench import ab, sheet
+    from tvm_ext.bench.contest import Conditions
 
     writer = autotvm.callback.log_to_file(log) if log else None
     if writer:
@@ -170,8 +185,8 @@ def _layers(
     matches, records = ab.run(subjects, trials, rounds, names)
     if writer:
         writer.append(records)
-    emulated = targets.is_emulated(target)
-    results = sheet.Sheet(contest.source, str(targets.hardware(target)), matches, emulated)
+    facts = targets.is_emulated(target), Conditions.of(target)
+    results = sheet.Sheet(contest.source, str(targets.hardware(target)), matches, *facts)
     lost = [match.title for match in matches if all(row.failure for row in match.rows)]
     problem = f"Every contestant failed on {', '.join(lost)}." if lost else ""
     return results, sheet.table(results), sheet.as_json(results), problem

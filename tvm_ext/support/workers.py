@@ -29,11 +29,10 @@ from tvm_ext.support.errors import Error, gist
 T = TypeVar("T")
 Job = Callable[[], T | Generator[T, None, None]]
 
-# TVM's FFI would spend seconds importing PyTorch, which a job that needs it can still do.
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; sys.modules['torch'] = None; "
-    "from tvm_ext.support import workers; import tvm; del sys.modules['torch']; "
-    "workers.serve(int(sys.argv[1]))"
+_IMPORT = "import sys; sys.path[:] = sys.argv[2:]; from tvm_ext.support import workers"
+# TVM's FFI spends seconds on importing PyTorch, wherever that is installed.
+_IMPORT_WITHOUT_TORCH = (
+    f"import sys; sys.modules['torch'] = None; {_IMPORT}; import tvm; del sys.modules['torch']"
 )
 _LONGEST_ALARM = 1e8
 
@@ -142,7 +141,9 @@ def _death(code: int, timeout: float) -> Died:
 
 
 def _spawn(pipe: Connection) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-c", _PROGRAM, str(pipe.fileno()), *sys.path]
+    imports = _IMPORT if "torch" in sys.modules else _IMPORT_WITHOUT_TORCH
+    program = f"{imports}; workers.serve(int(sys.argv[1]))"
+    command = [sys.executable, "-c", program, str(pipe.fileno()), *sys.path]
     return subprocess.Popen(command, pass_fds=[pipe.fileno()], start_new_session=True)
 
 

@@ -1,0 +1,1 @@
+"""What a whole model's outputs are held to, by `check` and by `bench`."""
