@@ -10,7 +10,7 @@ def stand_in(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand_ins")
 
     def build(name, *flags):
-        library = folder / f"{name}{''.join(flags)}.so"
+        library = folder / f"{name}{hash(flags)}.so"
         if not library.exists():
             source = Path(__file__).with_name("stand_ins") / f"{name}.cc"
             command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", *flags, source, "-ldl"]

@@ -1,6 +1,9 @@
 """A library that is asked for is used, or the error says what to do."""
 
 import ctypes.util
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -67,7 +70,19 @@ def test_a_library_that_is_too_old_or_is_another(stand_in, monkeypatch):
         tvm_ext.target("host", libs=["dnnl"])
 
 
+def test_onednn_is_found_under_the_name_that_debian_gives_it(tmp_path):
+    (tmp_path / "libdnnl.so.3.6").symlink_to(libraries.find(libraries.LIBRARIES["dnnl"]).file)
+    program = """
+import sys
+from tvm_ext.hardware import libraries
+sys.prefix = "/absent"
+print(libraries.require("dnnl"))
+"""
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "HOME": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=env) == b"dnnl\n"
+
+
 def test_doctor_says_which_routes_have_never_met_their_library(capsys):
     lines = tuning.command(capsys, "doctor")[1].splitlines()
-    assert [line.split()[1] for line in lines if "never run" in line] == ["MIOpen", "clBLAS"]
+    assert [line.split()[1] for line in lines if "never run" in line] == ["MIOpen"]
     assert any(line.split()[:2] == ["ok", "oneDNN"] for line in lines)

@@ -154,7 +154,9 @@ def test_on_a_board_and_from_c(model, expected, tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_EXT_DNNL_LIBRARY", "/absent/libdnnl.so.3")
     failed = subprocess.run(example, cwd=tmp_path / "c", capture_output=True, text=True)
     assert "oneDNN 3 (libdnnl.so.3) was not found" in failed.stderr
-    monkeypatch.setenv("TVM_EXT_DNNL_LIBRARY", found)
+    monkeypatch.delenv("TVM_EXT_DNNL_LIBRARY")
+    (tmp_path / "libdnnl.so.3.6").symlink_to(found)  # Debian 13 has it under no other name.
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     subprocess.run(example, cwd=tmp_path / "c", check=True)
     graphs.assert_close([np.fromfile(tmp_path / "c/scores", "float32")[None]], expected[1:])
     with (

@@ -1,7 +1,9 @@
 """The route to MIOpen: against a stand-in on the CPU, cross-compiled, and on hardware if any."""
 
 import ctypes
+import gc
 
+import numpy as np
 import pytest
 import tvm
 from support import graphs, routes
@@ -10,7 +12,7 @@ from support.opencl import DeviceCase
 
 import tvm_ext
 from tvm_ext.kernels import registry
-from tvm_ext.workloads import Conv2D
+from tvm_ext.workloads import Conv2D, Relu, Softmax
 
 GFX90A = {"kind": "rocm", "mcpu": "gfx90a"}
 SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 8))]
@@ -21,7 +23,13 @@ needs_a_gpu = pytest.mark.skipif(not tvm.rocm().exist, reason="no AMD GPU, or no
 @pytest.fixture
 def miopen(stand_in, monkeypatch):
     monkeypatch.setenv("TVM_EXT_MIOPEN_LIBRARY", stand_in("miopen"))
-    return ctypes.CDLL(stand_in("miopen"))
+    library = ctypes.CDLL(stand_in("miopen"))
+    counter(library, "database").value = 0
+    return library
+
+
+def counter(miopen, name):
+    return ctypes.c_int.in_dll(miopen, f"stand_in_{name}")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -33,16 +41,46 @@ def test_the_sweep_on_a_stand_in(miopen, seed):
     routes.check_all(cases, libraries_of=rocm)
 
 
-@pytest.mark.parametrize(("winograd", "algorithm"), [(True, WINOGRAD), (False, GEMM)])
-def test_it_searches_once_among_the_algorithms_allowed(miopen, winograd, algorithm):
+@pytest.mark.parametrize(
+    ("winograd", "in_database", "algorithm", "searches"),
+    [
+        (True, 0, WINOGRAD, 1),
+        (False, 0, GEMM, 1),
+        (True, 3, WINOGRAD, 0),
+        (False, 3, GEMM, 0),
+        (False, 1, GEMM, 1),
+    ],
+)
+def test_it_takes_the_fastest_algorithm_allowed(miopen, winograd, in_database, algorithm, searches):
     rocm = tvm_ext.target(GFX90A, libs=["miopen"], winograd=winograd)
     conv = Conv2D((1, 4, 6, 6), 4, (3, 3))
     case = Case(registry.implementations(conv, rocm)[0], conv, tvm_ext.target("host"))
-    searches = ctypes.c_int.in_dll(miopen, "stand_in_searches")
-    before = searches.value
+    counter(miopen, "database").value, counter(miopen, "searches").value = in_database, 0
     routes.check_all([case], libraries_of=rocm)
-    assert searches.value == before + 1
-    assert ctypes.c_int.in_dll(miopen, "stand_in_algorithm").value == algorithm
+    assert counter(miopen, "searches").value == searches
+    assert counter(miopen, "algorithm").value == algorithm
+
+
+def test_relu_of_special_values(miopen):
+    rocm, relu = tvm_ext.target(GFX90A, libs=["miopen"]), Relu((5,))
+    case = Case(registry.implementations(relu, rocm)[0], relu, tvm_ext.target("host"))
+    case.arguments[0][:] = [-np.inf, -2, np.nan, 3, np.inf]
+    out = case.run(*routes.linked([case], rocm))
+    np.testing.assert_array_equal(out, [0, 0, np.nan, 3, np.inf])
+
+
+def test_unloading_a_model_destroys_all_that_it_made(miopen):
+    rocm, cpu = tvm_ext.target(GFX90A, libs=["miopen"]), tvm_ext.target("host")
+    workloads = [Conv2D((1, 4, 6, 6), 4, (3, 3)), Relu((5,)), Softmax((2, 5), 1)]
+    cases = [Case(registry.implementations(each, rocm)[0], each, cpu) for each in workloads]
+    gc.collect()
+    before = counter(miopen, "objects").value
+    functions = routes.linked(cases, rocm)
+    for at, case in enumerate(cases):
+        case.check(case.run(functions[at]))
+    assert counter(miopen, "objects").value > before
+    del functions
+    assert counter(miopen, "objects").value == before
 
 
 def test_the_stand_in_refuses_a_convolution_before_its_search(miopen):

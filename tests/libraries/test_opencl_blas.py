@@ -1,6 +1,8 @@
 """The route to the real CLBlast, and to a stand-in for clBLAS."""
 
 import ctypes
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tvm
@@ -9,6 +11,7 @@ from support.opencl import DeviceCase
 
 import tvm_ext
 from tvm_ext import opencl, targets
+from tvm_ext.kernels import registry
 from tvm_ext.workloads import Dense
 
 KINDS = [sweep.general, sweep.first_layer, sweep.pointwise, sweep.grouped, sweep.dense]
@@ -36,6 +39,27 @@ def test_the_sweep_on_a_stand_in_for_clblas(seed, stand_in, monkeypatch):
     before = products.value
     sweep_on("clblas", seed)
     assert products.value >= before + 2 * len(KINDS)
+
+
+def test_two_models_on_two_threads_take_turns_in_clblas(stand_in, monkeypatch):
+    monkeypatch.setenv("TVM_EXT_CLBLAS_LIBRARY", stand_in("clblas"))
+    target = tvm_ext.target("opencl", libs=["clblas"])
+    cases = [
+        DeviceCase(registry.implementations(dense, target)[0], dense, target)
+        for dense in (Dense((4, 8), 8), Dense((3, 5), 7))
+    ]
+    functions = [routes.linked([case])[0] for case in cases]
+    together = threading.Barrier(2)
+
+    def run(case, function):
+        together.wait()
+        for _ in range(5):
+            case.check(case.run(function, opencl.device()))
+
+    delay = ctypes.c_int.in_dll(ctypes.CDLL(stand_in("clblas")), "stand_in_microseconds")
+    monkeypatch.setattr(delay, "value", 20_000)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(run, cases, functions))
 
 
 def test_a_whole_model_on_clblast_in_place_of_clblas(fresh_notices, tmp_path):

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import tvm
+import tvm_ffi
 
 from support import sweep
 from support.graphs import const, conv, emit, module
@@ -14,8 +15,8 @@ from tvm_ext.passes import routes
 op, nn = tvm.relax.op, tvm.relax.op.nn
 
 
-def linked(cases, libraries_of=None):
-    """The cases' functions, from one shared library that also holds the target's routes."""
+def link(cases, path, libraries_of=None):
+    """Write one shared library of the cases and the target's routes. Returns the cases' names."""
     target = cases[0].target
     names = [f"case{number}" for number in range(len(cases))]
     functions = {
@@ -26,9 +27,15 @@ def linked(cases, libraries_of=None):
         built = tvm.tirx.build(tvm.IRModule(functions), target)
     for route in routes.modules(libraries_of or target):
         built.import_module(route)
+    shared_library.save(built, targets.host_arch(target), path)
+    return names
+
+
+def linked(cases, libraries_of=None):
+    """The cases' functions, from a library that is unloaded with the last of them."""
     with tempfile.TemporaryDirectory() as folder:
-        shared_library.save(built, targets.host_arch(target), Path(folder, "cases.so"))
-        loaded = tvm.runtime.load_module(f"{folder}/cases.so")
+        names = link(cases, Path(folder, "cases.so"), libraries_of)
+        loaded = tvm_ffi.load_module(f"{folder}/cases.so", keep_module_alive=False)
     return [loaded[name] for name in names]
 
 

@@ -88,7 +88,12 @@ LIBRARIES = {
             name="dnnl",
             title="oneDNN",
             kind="llvm",
-            files=("libdnnl.so.3", "libdnnl.so.2", "libdnnl.so.1"),
+            # Debian adds the minor version to the name.
+            files=(
+                "libdnnl.so.3",
+                *(f"libdnnl.so.3.{minor}" for minor in range(30, -1, -1)),
+                *("libdnnl.so.2", "libdnnl.so.1"),
+            ),
             route="dnnl",
             install="pip install onednn-cpu-gomp",
             version=_dnnl_version,
@@ -114,7 +119,6 @@ LIBRARIES = {
             install="apt install libclblast1, for its successor CLBlast",
             version=functools.partial(_three_numbers, "clblasGetVersion", ctypes.c_uint),
             oldest=(2,),
-            proven=False,
         ),
         Library(
             name="clblast",

@@ -1,7 +1,9 @@
 // Stands in for clBLAS. It computes real results on OpenCL buffers, and refuses whatever clBLAS's
 // documentation forbids: a call before clblasSetup, short rows, matrices beyond their buffers.
+// Like clBLAS, it keeps a call's arguments in globals.
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -14,11 +16,12 @@ enum {
   kInvalidDim = -1017, kInvalidLeadDimA, kInsufficientMemMatA = -1011,
 };
 bool is_set_up = false;
+void* volatile arguments[3];
 
 template <typename... Arguments>
-int OpenCl(const char* name, Arguments... arguments) {
+int OpenCl(const char* name, Arguments... values) {
   void* function = dlsym(dlopen("libOpenCL.so.1", RTLD_NOW), name);
-  return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+  return reinterpret_cast<int (*)(Arguments...)>(function)(values...);
 }
 
 struct Matrix {
@@ -52,6 +55,8 @@ struct Matrix {
 extern "C" {
 
 int stand_in_products = 0;
+// Between storing the arguments and using them.
+int stand_in_microseconds = 0;
 
 int clblasGetVersion(uint32_t* major, uint32_t* minor, uint32_t* patch) {
   return *major = 2, *minor = 12, *patch = 0, 0;
@@ -68,8 +73,10 @@ int clblasSgemm(int order, int transpose_a, int transpose_b, size_t m, size_t n,
   if (order || transpose_a || transpose_b || events) return kNotImplemented;
   if (!m || !n || !k) return kInvalidDim;
   if (queue_count != 1 || !queues || !wait_count != !waits) return kInvalidValue;
-  Matrix a{a_buffer, a_offset, lda, m, k}, b{b_buffer, b_offset, ldb, k, n};
-  Matrix c{c_buffer, c_offset, ldc, m, n};
+  arguments[0] = a_buffer, arguments[1] = b_buffer, arguments[2] = c_buffer;
+  usleep(stand_in_microseconds);
+  Matrix a{arguments[0], a_offset, lda, m, k}, b{arguments[1], b_offset, ldb, k, n};
+  Matrix c{arguments[2], c_offset, ldc, m, n};
   int which = 0;
   for (Matrix* each : {&a, &b, &c}) {
     if (int status = each->Read(which++, *queues)) return status;

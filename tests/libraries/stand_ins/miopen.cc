@@ -1,9 +1,11 @@
 // Stands in for MIOpen, on the CPU. It computes real results, and refuses whatever MIOpen's
 // documentation forbids: calls out of order, too little workspace, descriptors that disagree.
+// Its search, its database and its activations behave as those in MIOpen's sources do.
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -21,7 +23,9 @@ enum { kGemm = 0, kDirect = 1, kWinograd = 3 };
 using Problem = std::vector<int>;
 
 struct Handle {
-  std::set<Problem> sized, searched;
+  std::set<Problem> sized;
+  std::map<Problem, std::vector<int>> measured;
+  std::map<Problem, std::set<int>> found;
 };
 struct Tensor {
   bool is_set = false;
@@ -31,15 +35,25 @@ struct Tensor {
 struct Convolution {
   bool is_set = false;
   int pad[2], stride[2], dilation[2], groups = 1;
+  bool hybrid_search = true;
 };
 struct Activation {
   int mode = -1;
+  float alpha;
 };
 struct Measured {
   int algorithm;
   float time;
   size_t memory;
 };
+struct Solution {
+  float time;
+  size_t workspace_size;
+  uint64_t solution_id;
+  int algorithm;
+};
+constexpr uint64_t kFirstId = uint64_t{1} << 40;
+const std::vector<int> kFastestFirst{kWinograd, kGemm, kDirect};
 
 std::map<void*, size_t> allocations;
 const char* complaint = "";
@@ -78,19 +92,27 @@ int Scribble(void* workspace, size_t claimed, size_t needed) {
 
 extern "C" {
 
-int stand_in_searches = 0, stand_in_algorithm = -1;
+int stand_in_searches = 0, stand_in_algorithm = -1, stand_in_objects = 0;
+// How many of the algorithms the shipped database holds for every shape.
+int stand_in_database = 0;
 
-int hipMalloc(void** data, size_t bytes) { return allocations[*data = std::malloc(bytes)] = bytes, 0; }
-int hipFree(void* data) { return allocations.erase(data) ? std::free(data), 0 : 1; }
+int hipMalloc(void** data, size_t bytes) {
+  return allocations[*data = std::malloc(bytes)] = bytes, ++stand_in_objects, 0;
+}
+int hipFree(void* data) { return allocations.erase(data) ? std::free(data), --stand_in_objects, 0 : 1; }
 
 int miopenGetVersion(size_t* major, size_t* minor, size_t* patch) {
   return *major = MAJOR, *minor = 1, *patch = 0, kOk;
 }
 const char* miopenGetErrorString(int) { return complaint; }
-int miopenCreateWithStream(Handle** made, void*) { return *made = new Handle, kOk; }
-int miopenCreateTensorDescriptor(Tensor** made) { return *made = new Tensor, kOk; }
-int miopenCreateConvolutionDescriptor(Convolution** made) { return *made = new Convolution, kOk; }
-int miopenCreateActivationDescriptor(Activation** made) { return *made = new Activation, kOk; }
+int miopenCreateWithStream(Handle** made, void*) { return *made = new Handle, ++stand_in_objects, kOk; }
+int miopenDestroy(Handle* handle) { return delete handle, --stand_in_objects, kOk; }
+#define DESCRIPTOR(Kind)                                                                          \
+  int miopenCreate##Kind##Descriptor(Kind** it) { return *it = new Kind, ++stand_in_objects, kOk; } \
+  int miopenDestroy##Kind##Descriptor(Kind* it) { return delete it, --stand_in_objects, kOk; }
+DESCRIPTOR(Tensor)
+DESCRIPTOR(Convolution)
+DESCRIPTOR(Activation)
 
 int miopenSet4dTensorDescriptor(Tensor* tensor, int type, int n, int c, int h, int w) {
   if (type != 1) return Refuse(kNotImplemented, "only float");
@@ -118,6 +140,14 @@ int miopenConvolutionForwardGetWorkSpaceSize(Handle* handle, Tensor* w, Tensor* 
   return *bytes = Needs(kWinograd, y), kOk;
 }
 
+int miopenSetConvolutionFindMode(Convolution* c, int mode) { return c->hybrid_search = mode != 1, kOk; }
+
+// What a search has measured comes before the shipped database.
+static std::vector<int> Known(Handle* handle, const Problem& problem) {
+  if (handle->measured.count(problem)) return handle->measured[problem];
+  return {kFastestFirst.begin(), kFastestFirst.begin() + stand_in_database};
+}
+
 int miopenFindConvolutionForwardAlgorithm(Handle* handle, Tensor* x, void*, Tensor* w, void*,
                                           Convolution* c, Tensor* y, float* out, int room,
                                           int* count, Measured* found, void* workspace,
@@ -127,23 +157,43 @@ int miopenFindConvolutionForwardAlgorithm(Handle* handle, Tensor* x, void*, Tens
   REQUIRE(handle->sized.count(problem), "the workspace's size comes before the search");
   if (int status = Scribble(workspace, bytes, Needs(kWinograd, y))) return status;
   std::fill(out, out + y->count(), NAN);
-  *count = std::min(room, 3);
-  const int fastest_first[] = {kWinograd, kGemm, kDirect};
+  bool hit = c->hybrid_search && !Known(handle, problem).empty();
+  if (!hit) handle->measured[problem] = kFastestFirst, ++stand_in_searches;
+  *count = std::min(room, hit ? 1 : 3);
   for (int at = 0; at < *count; ++at) {
-    found[at] = {fastest_first[at], 1.f + at, Needs(fastest_first[at], y)};
+    found[at] = {kFastestFirst[at], 1.f + at, Needs(kFastestFirst[at], y)};
+    handle->found[problem].insert(kFastestFirst[at]);
   }
-  handle->searched.insert(problem);
-  return ++stand_in_searches, kOk;
+  return kOk;
 }
 
-int miopenConvolutionForward(Handle* handle, const float* alpha, Tensor* x, const float* in,
-                             Tensor* w, const float* weights, Convolution* c, int algorithm,
-                             const float* beta, Tensor* y, float* out, void* workspace,
-                             size_t bytes) {
+int miopenConvolutionForwardGetSolution(Handle* handle, Tensor* w, Tensor* x, Convolution* c,
+                                        Tensor* y, size_t room, size_t* count, Solution* found) {
   Problem problem;
   if (int status = Describe(x, w, c, y, &problem)) return status;
-  REQUIRE(handle->searched.count(problem), "the search comes before the convolution");
-  REQUIRE_PLAIN;
+  REQUIRE(room > 0, "there is no room for a solution");
+  std::vector<int> known = Known(handle, problem);
+  if (known.empty()) known = {kDirect};  // A guess, and a poor one.
+  *count = std::min(room, known.size());
+  for (size_t at = 0; at < *count; ++at) {
+    found[at] = {1.f + at, Needs(known[at], y), kFirstId + known[at], known[at]};
+  }
+  return kOk;
+}
+
+int miopenConvolutionForwardGetSolutionCount(Handle* handle, Tensor* w, Tensor* x, Convolution* c,
+                                             Tensor* y, size_t* count) {
+  Solution all[3];
+  return miopenConvolutionForwardGetSolution(handle, w, x, c, y, 3, count, all);
+}
+
+int miopenConvolutionForwardImmediate(Handle*, Tensor* w, const float* weights, Tensor* x,
+                                      const float* in, Convolution* c, Tensor* y, float* out,
+                                      void* workspace, size_t bytes, uint64_t id) {
+  Problem problem;
+  if (int status = Describe(x, w, c, y, &problem)) return status;
+  REQUIRE(id >= kFirstId && id <= kFirstId + kWinograd, "no solution has that id");
+  int algorithm = id - kFirstId;
   if (int status = Scribble(workspace, bytes, Needs(algorithm, y))) return status;
   stand_in_algorithm = algorithm;
   auto [batch, outputs, rows, cols] = y->size;
@@ -165,16 +215,32 @@ int miopenConvolutionForward(Handle* handle, const float* alpha, Tensor* x, cons
   return kOk;
 }
 
-int miopenSetActivationDescriptor(Activation* activation, int mode, double, double, double) {
-  return activation->mode = mode, kOk;
+int miopenConvolutionForward(Handle* handle, const float* alpha, Tensor* x, const float* in,
+                             Tensor* w, const float* weights, Convolution* c, int algorithm,
+                             const float* beta, Tensor* y, float* out, void* workspace,
+                             size_t bytes) {
+  Problem problem;
+  if (int status = Describe(x, w, c, y, &problem)) return status;
+  REQUIRE(handle->found[problem].count(algorithm), "the search comes before the convolution");
+  REQUIRE_PLAIN;
+  return miopenConvolutionForwardImmediate(handle, w, weights, x, in, c, y, out, workspace, bytes,
+                                           kFirstId + algorithm);
+}
+
+int miopenSetActivationDescriptor(Activation* activation, int mode, double alpha, double, double) {
+  return *activation = {mode, float(alpha)}, kOk;
 }
 
 int miopenActivationForward(Handle*, Activation* activation, const float* alpha, Tensor* x,
                             const float* in, const float* beta, Tensor* y, float* out) {
-  if (activation->mode != 3) return Refuse(kNotImplemented, "only relu");
+  bool relu = activation->mode == 3;
+  if (!relu && activation->mode != 9) return Refuse(kNotImplemented, "only relu and ELU");
   REQUIRE(x->is_set && y->is_set && x->size == y->size, "x and y differ");
   REQUIRE_PLAIN;
-  std::transform(in, in + x->count(), out, [](float value) { return std::max(value, 0.f); });
+  std::transform(in, in + x->count(), out, [&](float value) {
+    if (relu) return value * (value > 0);
+    return value > 0 ? value : activation->alpha * std::expm1(value);
+  });
   return kOk;
 }
 

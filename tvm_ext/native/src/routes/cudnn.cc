@@ -25,26 +25,35 @@ void Check(int status) {
   if (status) Fail(std::string("cuDNN failed: ") + lib().cudnnGetErrorString(status) + ".");
 }
 
-Handle Tensor(int n, int c, int h, int w, int layout = kChannelsFirst) {
-  return Make(lib().cudnnCreateTensorDescriptor, lib().cudnnSetTensor4dDescriptor, layout, kFloat,
-              n, c, h, w);
+Owned Tensor(int n, int c, int h, int w, int layout = kChannelsFirst) {
+  return Make(lib().cudnnCreateTensorDescriptor, lib().cudnnDestroyTensorDescriptor,
+              lib().cudnnSetTensor4dDescriptor, layout, kFloat, n, c, h, w);
 }
 
-Handle TensorOf(const DLTensor& t) {
+Owned TensorOf(const DLTensor& t) {
   return Tensor(t.shape[0], t.shape[1], t.shape[2], t.ndim > 3 ? t.shape[3] : 1);
 }
 
-Handle Relu() {
-  return Make(lib().cudnnCreateActivationDescriptor, lib().cudnnSetActivationDescriptor, kRelu,
-              kKeepNan, 0.0);
+Owned Relu() {
+  return Make(lib().cudnnCreateActivationDescriptor, lib().cudnnDestroyActivationDescriptor,
+              lib().cudnnSetActivationDescriptor, kRelu, kKeepNan, 0.0);
 }
+
+// By device.
+struct Common {
+  std::map<int, Owned> handles;
+  std::map<int, std::pair<size_t, std::shared_ptr<void>>> largest_workspace;
+};
 
 // The device's handle, on the stream that TVM is using.
 Handle OnStream(const Call& call) {
-  static std::map<int, Handle> handles;
   DLDevice device = call.device();
-  Handle& handle = handles[device.device_id];
-  if (!handle) Check(lib().cudnnCreate(&handle));
+  Owned& handle = Entry(kept->common->handles, device.device_id);
+  if (!handle.get()) {
+    Handle made = nullptr;
+    Check(lib().cudnnCreate(&made));
+    handle = Owned(made, lib().cudnnDestroy);
+  }
   Check(lib().cudnnSetStream(handle, TVMFFIEnvGetStream(device.device_type, device.device_id)));
   return handle;
 }
@@ -58,8 +67,7 @@ std::shared_ptr<void> Allocate(size_t bytes) {
 
 // Layers share the largest so far. Each keeps the one that it got: a CUDA graph holds its address.
 std::shared_ptr<void> Workspace(const Call& call, size_t bytes) {
-  static std::map<int, std::pair<size_t, std::shared_ptr<void>>> largest;
-  auto& [size, memory] = largest[call.device().device_id];
+  auto& [size, memory] = Entry(kept->common->largest_workspace, call.device().device_id);
   if (!memory || size < bytes) {
     size = bytes > kMostWorkspace / 8 ? bytes : std::max(bytes, 2 * size);
     memory = Allocate(size);
@@ -67,10 +75,6 @@ std::shared_ptr<void> Workspace(const Call& call, size_t bytes) {
   if (!memory) Fail("The GPU has no memory left for cuDNN's workspace. Use a smaller batch.");
   return memory;
 }
-
-struct Plan {
-  static void Prepare() { lib(); }
-};
 
 // Tensors: data, weights, [bias, [residual]], result. With a bias, a relu follows.
 // Numbers: the geometry, channels last, whether to allow FFTs and Winograd, and TF32.
@@ -82,11 +86,12 @@ class Convolution : public Plan {
     x_ = Tensor(g.batch, g.in_channels, g.height, g.width, layout);
     y_ = Tensor(g.batch, g.out_channels, g.out_height, g.out_width, layout);
     bias_ = Tensor(1, g.out_channels, 1, 1, layout);
-    w_ = Make(lib().cudnnCreateFilterDescriptor, lib().cudnnSetFilter4dDescriptor, kFloat, layout,
-              g.out_channels, g.in_channels / g.groups, g.kernel[0], g.kernel[1]);
-    conv_ = Make(lib().cudnnCreateConvolutionDescriptor, lib().cudnnSetConvolution2dDescriptor,
-                 g.before[0], g.before[1], g.strides[0], g.strides[1], g.dilation[0],
-                 g.dilation[1], kCrossCorrelation, kFloat);
+    w_ = Make(lib().cudnnCreateFilterDescriptor, lib().cudnnDestroyFilterDescriptor,
+              lib().cudnnSetFilter4dDescriptor, kFloat, layout, g.out_channels,
+              g.in_channels / g.groups, g.kernel[0], g.kernel[1]);
+    conv_ = Make(lib().cudnnCreateConvolutionDescriptor, lib().cudnnDestroyConvolutionDescriptor,
+                 lib().cudnnSetConvolution2dDescriptor, g.before[0], g.before[1], g.strides[0],
+                 g.strides[1], g.dilation[0], g.dilation[1], kCrossCorrelation, kFloat);
     Check(lib().cudnnSetConvolutionGroupCount(conv_, g.groups));
     int math = call.number(Geometry::kCount + 2) ? kAllowTf32 : kOnlyFma;
     Check(lib().cudnnSetConvolutionMathType(conv_, math));
@@ -147,7 +152,7 @@ class Convolution : public Plan {
     Fail("cuDNN has no algorithm for this convolution. Pin another implementation.");
   }
 
-  Handle x_, w_, y_, bias_, conv_, relu_ = Relu();
+  Owned x_, w_, y_, bias_, conv_, relu_ = Relu();
   int algorithm_ = 0;
   bool fused_ = false;
   size_t workspace_bytes_ = 0;
@@ -162,7 +167,7 @@ struct Softmax : Plan {
                                     kAlongChannels, &kOne, tensor, call.data(0), &kZero, tensor,
                                     call.out()));
   }
-  Handle tensor;
+  Owned tensor;
 };
 
 struct Activation : Plan {
@@ -171,7 +176,7 @@ struct Activation : Plan {
     Check(lib().cudnnActivationForward(OnStream(call), relu, &kOne, tensor, call.data(0), &kZero,
                                        tensor, call.out()));
   }
-  Handle tensor, relu = Relu();
+  Owned tensor, relu = Relu();
 };
 
 // Tensors: data, the grid of where each output lies in the input, result.
@@ -179,13 +184,15 @@ struct Sampler : Plan {
   explicit Sampler(const Call& call) : x(TensorOf(call.tensor(0))), y(TensorOf(call.tensor(2))) {
     std::vector<int> sizes(call.tensor(2).shape, call.tensor(2).shape + 4);
     sampler = Make(lib().cudnnCreateSpatialTransformerDescriptor,
-                   lib().cudnnSetSpatialTransformerNdDescriptor, kBilinear, kFloat, 4, sizes.data());
+                   lib().cudnnDestroySpatialTransformerDescriptor,
+                   lib().cudnnSetSpatialTransformerNdDescriptor, kBilinear, kFloat, 4,
+                   sizes.data());
   }
   void Run(const Call& call) {
     Check(lib().cudnnSpatialTfSamplerForward(OnStream(call), sampler, &kOne, x, call.data(0),
                                              call.data(1), &kZero, y, call.out()));
   }
-  Handle x, y, sampler;
+  Owned x, y, sampler;
 };
 
 }  // namespace

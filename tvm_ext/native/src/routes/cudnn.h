@@ -27,12 +27,16 @@ struct Cudnn : Library {
 #define TVM_EXT_CUDNN(name, ...) TVM_EXT_FUNCTION(int, cudnn##name, __VA_ARGS__)
   TVM_EXT_FUNCTION(const char*, cudnnGetErrorString, int);
   TVM_EXT_CUDNN(Create, Handle*);
+  TVM_EXT_CUDNN(Destroy, Handle);
   TVM_EXT_CUDNN(SetStream, Handle, void*);
   TVM_EXT_CUDNN(CreateTensorDescriptor, Handle*);
+  TVM_EXT_CUDNN(DestroyTensorDescriptor, Handle);
   TVM_EXT_CUDNN(SetTensor4dDescriptor, Handle, int, int, int, int, int, int);
   TVM_EXT_CUDNN(CreateFilterDescriptor, Handle*);
+  TVM_EXT_CUDNN(DestroyFilterDescriptor, Handle);
   TVM_EXT_CUDNN(SetFilter4dDescriptor, Handle, int, int, int, int, int, int);
   TVM_EXT_CUDNN(CreateConvolutionDescriptor, Handle*);
+  TVM_EXT_CUDNN(DestroyConvolutionDescriptor, Handle);
   TVM_EXT_CUDNN(SetConvolution2dDescriptor, Handle, int, int, int, int, int, int, int, int);
   TVM_EXT_CUDNN(SetConvolutionGroupCount, Handle, int);
   TVM_EXT_CUDNN(SetConvolutionMathType, Handle, int);
@@ -47,10 +51,12 @@ struct Cudnn : Library {
                 void*);
   TVM_EXT_CUDNN(AddTensor, Handle, Scalar, Handle, void*, Scalar, Handle, void*);
   TVM_EXT_CUDNN(CreateActivationDescriptor, Handle*);
+  TVM_EXT_CUDNN(DestroyActivationDescriptor, Handle);
   TVM_EXT_CUDNN(SetActivationDescriptor, Handle, int, int, double);
   TVM_EXT_CUDNN(ActivationForward, Handle, Handle, Scalar, Handle, void*, Scalar, Handle, void*);
   TVM_EXT_CUDNN(SoftmaxForward, Handle, int, int, Scalar, Handle, void*, Scalar, Handle, void*);
   TVM_EXT_CUDNN(CreateSpatialTransformerDescriptor, Handle*);
+  TVM_EXT_CUDNN(DestroySpatialTransformerDescriptor, Handle);
   TVM_EXT_CUDNN(SetSpatialTransformerNdDescriptor, Handle, int, int, int, const int*);
   TVM_EXT_CUDNN(SpatialTfSamplerForward, Handle, Handle, Scalar, Handle, void*, void*, Scalar,
                 Handle, void*);

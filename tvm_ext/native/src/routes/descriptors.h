@@ -1,9 +1,7 @@
 // What cuDNN and MIOpen have in common: scaled results, and descriptors that are created, then set.
-//
-// Handles and descriptors are never destroyed: the driver may be gone by the time that they would.
 #pragma once
 
-#include "route.h"
+#include "plans.h"
 
 namespace {
 
@@ -14,11 +12,19 @@ constexpr float kOne = 1, kZero = 0;
 void Check(int status);
 
 template <typename Set, typename... Values>
-Handle Make(int (*create)(Handle*), Set set, Values... values) {
+Owned Make(int (*create)(Handle*), int (*destroy)(Handle), Set set, Values... values) {
   Handle made = nullptr;
   Check(create(&made));
+  Owned owned(made, destroy);
   Check(set(made, values...));
-  return made;
+  return owned;
+}
+
+// A model's calls take turns, since they share handles and workspace.
+template <typename Operation>
+void Dispatch(const Call& call) {
+  std::lock_guard lock(model_mutex);
+  PlanFor<Operation>(call, call.key()).Run(call);
 }
 
 }  // namespace

@@ -1,87 +1,89 @@
 // conv2d, softmax, relu and resize through oneDNN.
+//
+// Calls overlap. A primitive does not change once it is made, and a call writes only to its own
+// result and workspace.
 
-#include "dnnl.h"
+#include <pthread.h>
 
-#include <atomic>
-
-struct TaskGroup {
-  void* barrier;
-  int32_t tasks;
-};
-using Task = int (*)(int, TaskGroup*, void*);
-
-// The pointer through which the model's own kernels start their threads, if any does.
-extern "C" __attribute__((weak, visibility("default"))) int (*__TVMBackendParallelLaunch)(
-    Task, void*, int);
+#include "openmp.h"
+#include "plans.h"
 
 namespace {
-
-const Dnnl& lib() {
-  static const Dnnl loaded;
-  return loaded;
-}
 
 void Check(int status) {
   if (status) Fail(std::string("oneDNN failed: ") + lib().dnnl_status2str(status) + ".");
 }
 
-using Owned = std::unique_ptr<void, int (*)(Handle)>;
-
 template <typename Create, typename... Arguments>
-Handle Make(Create create, Arguments... arguments) {
+Handle Make(Create create, const Arguments&... arguments) {
   Handle made = nullptr;
   Check(create(&made, arguments...));
   return made;
 }
 
-Handle engine() {
-  static Handle made = Make(lib().dnnl_engine_create, kCpuEngine, size_t{0});
-  return made;
-}
-
-Handle stream() {
-  static Handle made = Make(lib().dnnl_stream_create, engine(), kInOrder);
-  return made;
-}
-
-int Threads() {
-  static int count = CallGlobal("runtime.NumThreads").v_int64;
-  return count;
-}
-
-// Two pools would each spin on the cores that the other needs, so the kernels move to OpenMP's.
-int LaunchOnOpenMp(Task task, void* closure, int tasks) {
-  struct Job {
-    Task task;
-    void* closure;
-    std::atomic<int> status{0};
-  } job{task, closure};
-  auto work = [](void* shared) {
-    Job& job = *static_cast<Job*>(shared);
-    TaskGroup group{nullptr, lib().omp_get_num_threads()};
-    if (job.task(lib().omp_get_thread_num(), &group, job.closure)) job.status = -1;
-  };
-  lib().GOMP_parallel(work, &job, tasks ? tasks : Threads(), 0);
-  if (job.status) TVMFFIErrorSetRaisedFromCStr("RuntimeError", "A kernel ran out of memory.");
-  return job.status;
-}
-
-// While this lives, oneDNN has as many threads as TVM. OpenMP's other users keep their own number.
-class TvmsThreads {
+// Memory that grows to the largest layout that it has held.
+class Buffer {
  public:
-  TvmsThreads() : before_(lib().GOMP_parallel ? lib().omp_get_max_threads() : 0) {
-    if (before_) lib().omp_set_num_threads(Threads());
-  }
-  ~TvmsThreads() {
-    if (before_) lib().omp_set_num_threads(before_);
+  void* For(Handle layout) {
+    size_t bytes = lib().dnnl_memory_desc_get_size(layout);
+    if (bytes > size_) {
+      data_.reset(), size_ = 0;
+      data_.reset(std::aligned_alloc(kPage, (bytes + kPage - 1) / kPage * kPage));
+      if (!data_) Fail("There is no memory left for oneDNN. Use a smaller batch.");
+      size_ = bytes;
+    }
+    return data_.get();
   }
 
  private:
-  int before_;
+  static constexpr size_t kPage = 4096;
+  std::unique_ptr<void, void (*)(void*)> data_{nullptr, std::free};
+  size_t size_ = 0;
 };
 
+Handle engine();
+
+// What one call at a time works in.
+struct Workspace {
+  Owned stream{Make(lib().dnnl_stream_create, engine(), kInOrder), lib().dnnl_stream_destroy};
+  Buffer source, weights, result, scratch;
+};
+
+struct Common {
+  Owned engine{Make(lib().dnnl_engine_create, kCpuEngine, size_t{0}), lib().dnnl_engine_destroy};
+  KernelsOnOpenMp kernels;
+  std::vector<std::unique_ptr<Workspace>> idle;
+};
+
+Handle engine() { return kept->common->engine; }
+
+// A fork waits for the lock, which the child could never get from a thread that it lacks. The C
+// library forgets these handlers when the model is unloaded.
+void Lock() { model_mutex.lock(); }
+void Unlock() { model_mutex.unlock(); }
+const int fork_handlers = pthread_atfork(Lock, Unlock, Unlock);
+
+template <typename Operation>
+void Dispatch(const Call& call) {
+  // A primitive keeps the number of threads that it was made for.
+  Key key = call.key();
+  key.push_back(Threads());
+  std::unique_lock lock(model_mutex);
+  ThreadLimit limit(key.back());
+  Operation& plan = PlanFor<Operation>(call, std::move(key));
+  auto& idle = kept->common->idle;
+  if (idle.empty()) idle.push_back(std::make_unique<Workspace>());
+  std::unique_ptr<Workspace> workspace = std::move(idle.back());
+  idle.pop_back();
+  lock.unlock();
+  plan.Run(call, *workspace);
+  lock.lock();
+  idle.push_back(std::move(workspace));
+}
+
 Owned Layout(const Key& sizes, int tag) {
-  return {Make(lib().dnnl_memory_desc_create_with_tag, int(sizes.size()), sizes.data(), kFloat, tag),
+  int rank = sizes.size();
+  return {Make(lib().dnnl_memory_desc_create_with_tag, rank, sizes.data(), kFloat, tag),
           lib().dnnl_memory_desc_destroy};
 }
 
@@ -95,15 +97,18 @@ Owned LayoutOf(const DLTensor& tensor) {
   return Layout({size[0], size[1] * size[4], size[2], size[3]}, tag);
 }
 
-Owned Memory(Handle layout, bool allocate) {
-  void* data = allocate ? reinterpret_cast<void*>(-1) : nullptr;
-  return {Make(lib().dnnl_memory_create, layout, engine(), data), lib().dnnl_memory_destroy};
+// oneDNN's own scratch memory belongs to the thread that made a primitive, so we supply ours.
+Owned Options() {
+  Owned options(Make(lib().dnnl_primitive_attr_create), lib().dnnl_primitive_attr_destroy);
+  Check(lib().dnnl_primitive_attr_set_scratchpad_mode(options, kOurScratch));
+  return options;
 }
 
-Handle At(const Owned& memory, void* data) {
-  Check(lib().dnnl_memory_set_data_handle(memory.get(), data));
-  return memory.get();
-}
+struct Operand {
+  int role;
+  Handle layout;
+  void* data;
+};
 
 class Primitive {
  public:
@@ -111,52 +116,51 @@ class Primitive {
       : description_(description, lib().dnnl_primitive_desc_destroy),
         primitive_(Make(lib().dnnl_primitive_create, description), lib().dnnl_primitive_destroy) {}
 
-  Handle Wants(int what) const {
-    return lib().dnnl_primitive_desc_query_md(description_.get(), what, 0);
-  }
-  void Run(const std::vector<Argument>& arguments) const {
-    Check(lib().dnnl_primitive_execute(primitive_.get(), stream(), arguments.size(),
+  Handle Wants(int what) const { return lib().dnnl_primitive_desc_query_md(description_, what, 0); }
+
+  void Run(std::vector<Operand> operands, Workspace& workspace) const {
+    Handle scratch = Wants(kQueryScratch);
+    if (lib().dnnl_memory_desc_get_size(scratch)) {
+      operands.push_back({kScratch, scratch, workspace.scratch.For(scratch)});
+    }
+    std::vector<Owned> memories;
+    std::vector<Argument> arguments;
+    for (const Operand& each : operands) {
+      memories.emplace_back(Make(lib().dnnl_memory_create, each.layout, engine(), each.data),
+                            lib().dnnl_memory_destroy);
+      arguments.push_back({each.role, memories.back()});
+    }
+    Check(lib().dnnl_primitive_execute(primitive_, workspace.stream, arguments.size(),
                                        arguments.data()));
-    Check(lib().dnnl_stream_wait(stream()));
+    Check(lib().dnnl_stream_wait(workspace.stream));
   }
-  void Run(Handle source, Handle result) const { Run({{kSource, source}, {kResult, result}}); }
+
+  // Returns `to`.
+  void* Run(void* from, void* to, Workspace& workspace) const {
+    Run({{kSource, Wants(kQuerySource), from}, {kResult, Wants(kQueryResult), to}}, workspace);
+    return to;
+  }
 
  private:
   Owned description_, primitive_;
 };
 
 Primitive Reorder(Handle from, Handle to) {
-  return Primitive(Make(lib().dnnl_reorder_primitive_desc_create, from, engine(), to, engine(),
-                        Handle{}));
+  return Primitive(
+      Make(lib().dnnl_reorder_primitive_desc_create, from, engine(), to, engine(), Options()));
 }
 
-// A tensor of ours, with a copy in the layout that a primitive wants, if that is another.
+// The ways between the layout of a tensor of ours and the one that a primitive wants.
 struct Port {
-  Port(const Owned& layout, Handle wanted)
-      : ours(Memory(layout.get(), false)),
-        differs(!lib().dnnl_memory_desc_equal(layout.get(), wanted)),
-        theirs(Memory(wanted, differs)),
-        to(Reorder(layout.get(), wanted)),
-        from(Reorder(wanted, layout.get())) {}
+  Port(const Owned& ours, Handle wanted)
+      : theirs(wanted),
+        differs(!lib().dnnl_memory_desc_equal(ours, wanted)),
+        to(Reorder(ours, wanted)),
+        from(Reorder(wanted, ours)) {}
 
-  Handle For(void* data) const { return differs ? theirs.get() : At(theirs, data); }
-  Handle Read(void* data) const {
-    if (differs) to.Run(At(ours, data), theirs.get());
-    return For(data);
-  }
-
-  Owned ours;
+  Handle theirs;
   bool differs;
-  Owned theirs;
   Primitive to, from;
-};
-
-struct Plan {
-  static void Prepare() {
-    if (lib().GOMP_parallel && &__TVMBackendParallelLaunch) {
-      __TVMBackendParallelLaunch = LaunchOnOpenMp;
-    }
-  }
 };
 
 // Tensors: data, weights, [bias], [residual], result.
@@ -168,24 +172,26 @@ class Convolution : public Plan {
         has_bias_(call.number(Geometry::kCount + 2)),
         has_residual_(call.number(Geometry::kCount + 3)),
         bias_layout_(Plain({Geometry(call).out_channels})),
-        bias_(Memory(bias_layout_.get(), false)),
         primitive_(Describe(call)),
         source_(LayoutOf(call.tensor(0)), primitive_.Wants(kQuerySource)),
         result_(LayoutOf(call.tensor(call.tensors() - 1)), primitive_.Wants(kQueryResult)),
-        plain_layout_(Plain(WeightSizes(Geometry(call)))),
-        plain_(Memory(plain_layout_.get(), false)),
-        pack_(Reorder(plain_layout_.get(), primitive_.Wants(kQueryWeights))) {}
+        weights_layout_(primitive_.Wants(kQueryWeights)),
+        pack_(Reorder(Plain(WeightSizes(Geometry(call))), weights_layout_)) {}
 
-  void Run(const Call& call) {
-    TvmsThreads threads;
-    Handle result = result_.For(call.out());
+  void Run(const Call& call, Workspace& workspace) {
+    void *source = call.data(0), *result = call.out();
+    if (source_.differs) {
+      source = source_.to.Run(source, workspace.source.For(source_.theirs), workspace);
+    }
+    if (result_.differs) result = workspace.result.For(result_.theirs);
     // oneDNN adds to what the result already holds.
-    if (has_residual_) result_.to.Run(At(result_.ours, call.data(2 + has_bias_)), result);
-    std::vector<Argument> arguments{
-        {kSource, source_.Read(call.data(0))}, {kWeights, Packed(call)}, {kResult, result}};
-    if (has_bias_) arguments.push_back({kBias, At(bias_, call.data(2))});
-    primitive_.Run(arguments);
-    if (result_.differs) result_.from.Run(result, At(result_.ours, call.out()));
+    if (has_residual_) result_.to.Run(call.data(2 + has_bias_), result, workspace);
+    std::vector<Operand> operands{{kSource, source_.theirs, source},
+                                  {kWeights, weights_layout_, Packed(call, workspace)},
+                                  {kResult, result_.theirs, result}};
+    if (has_bias_) operands.push_back({kBias, bias_layout_, call.data(2)});
+    primitive_.Run(std::move(operands), workspace);
+    if (result_.differs) result_.from.Run(result, call.out(), workspace);
   }
 
  private:
@@ -196,16 +202,15 @@ class Convolution : public Plan {
   }
 
   Handle Describe(const Call& call) const {
-    TvmsThreads threads;
     Geometry g(call);
     Owned steps(Make(lib().dnnl_post_ops_create), lib().dnnl_post_ops_destroy);
-    if (has_residual_) Check(lib().dnnl_post_ops_append_sum(steps.get(), 1, 0, 0));
+    if (has_residual_) Check(lib().dnnl_post_ops_append_sum(steps, 1, 0, 0));
     if (call.number(Geometry::kCount + 4)) {
-      Check(lib().dnnl_post_ops_append_eltwise(steps.get(), kRelu, 0, 0));
+      Check(lib().dnnl_post_ops_append_eltwise(steps, kRelu, 0, 0));
     }
-    Owned options(Make(lib().dnnl_primitive_attr_create), lib().dnnl_primitive_attr_destroy);
-    Check(lib().dnnl_primitive_attr_set_post_ops(options.get(), steps.get()));
-    Check(lib().dnnl_primitive_attr_set_fpmath_mode(options.get(), kStrictMath));
+    Owned options = Options();
+    Check(lib().dnnl_primitive_attr_set_post_ops(options, steps));
+    Check(lib().dnnl_primitive_attr_set_fpmath_mode(options, kStrictMath));
     Owned source = Layout({g.batch, g.in_channels, g.height, g.width}, kAnyLayout);
     Owned result = Layout({g.batch, g.out_channels, g.out_height, g.out_width}, kAnyLayout);
     Owned weights = Layout(WeightSizes(g), kAnyLayout);
@@ -213,35 +218,36 @@ class Convolution : public Plan {
     bool transposed = call.number(Geometry::kCount);
     return Make(transposed ? lib().dnnl_deconvolution_forward_primitive_desc_create
                            : lib().dnnl_convolution_forward_primitive_desc_create,
-                engine(), kInference, transposed ? kDirectTransposed : kDirect, source.get(),
-                weights.get(), has_bias_ ? bias_layout_.get() : nullptr, result.get(), g.strides,
-                gaps, g.before, g.after, options.get());
+                engine(), kInference, transposed ? kDirectTransposed : kDirect, source, weights,
+                has_bias_ ? bias_layout_.get() : nullptr, result, g.strides, gaps, g.before,
+                g.after, options);
   }
 
-  // Constant weights end in a digest of themselves: their address alone may come back for others.
-  Handle Packed(const Call& call) {
-    Key key;
-    if (constant_) {
-      const float* end = static_cast<float*>(call.data(1)) + call.tensor(1).shape[0];
-      key.assign(end - 3, end);
-      key.push_back(reinterpret_cast<intptr_t>(end));
-    }
-    auto found = packed_.find(key);
-    if (found != packed_.end() && constant_) return found->second.get();
+  void* Packed(const Call& call, Workspace& workspace) {
+    auto pack = [&](Buffer& into) {
+      return pack_.Run(call.data(1), into.For(weights_layout_), workspace);
+    };
+    if (!constant_) return pack(workspace.weights);
+    // Constant weights end in a digest of themselves: their address may come back for others.
+    const float* end = static_cast<float*>(call.data(1)) + call.tensor(1).shape[0];
+    Key digest(end - 3, end);
+    std::lock_guard lock(model_mutex);
+    auto found = packed_.find(digest);
     if (found == packed_.end()) {
-      found = packed_.emplace(key, Memory(primitive_.Wants(kQueryWeights), true)).first;
+      Buffer packed;
+      pack(packed);
+      found = packed_.emplace(digest, std::move(packed)).first;
     }
-    pack_.Run(At(plain_, call.data(1)), found->second.get());
-    return found->second.get();
+    return found->second.For(weights_layout_);
   }
 
   bool constant_, has_bias_, has_residual_;
-  Owned bias_layout_, bias_;
+  Owned bias_layout_;
   Primitive primitive_;
   Port source_, result_;
-  Owned plain_layout_, plain_;
+  Handle weights_layout_;
   Primitive pack_;
-  std::map<Key, Owned> packed_;
+  std::map<Key, Buffer> packed_;
 };
 
 // One tensor to another, in their own layouts.
@@ -249,38 +255,32 @@ template <Handle (*Describe)(const Call&, Handle, Handle)>
 class Unary : public Plan {
  public:
   explicit Unary(const Call& call)
-      : source_layout_(LayoutOf(call.tensor(0))),
-        result_layout_(LayoutOf(call.tensor(1))),
-        source_(Memory(source_layout_.get(), false)),
-        result_(Memory(result_layout_.get(), false)),
-        primitive_((TvmsThreads(), Describe(call, source_layout_.get(), result_layout_.get()))) {}
+      : primitive_(Describe(call, LayoutOf(call.tensor(0)), LayoutOf(call.tensor(1)))) {}
 
-  void Run(const Call& call) {
-    TvmsThreads threads;
-    primitive_.Run(At(source_, call.data(0)), At(result_, call.out()));
+  void Run(const Call& call, Workspace& workspace) {
+    primitive_.Run(call.data(0), call.out(), workspace);
   }
 
  private:
-  Owned source_layout_, result_layout_, source_, result_;
   Primitive primitive_;
 };
 
 Handle Relu(const Call&, Handle source, Handle result) {
   return Make(lib().dnnl_eltwise_forward_primitive_desc_create, engine(), kInference, kRelu, source,
-              result, 0.f, 0.f, Handle{});
+              result, 0.f, 0.f, Options());
 }
 
 // Along axis 1. Number: whether to give the logarithm.
 Handle Softmax(const Call& call, Handle source, Handle result) {
   return Make(lib().dnnl_softmax_forward_primitive_desc_create, engine(), kInference,
-              call.number(0) ? kLogSoftmax : kSoftmax, source, result, 1, Handle{});
+              call.number(0) ? kLogSoftmax : kSoftmax, source, result, 1, Options());
 }
 
 // Number: whether it is linear.
 Handle Resize(const Call& call, Handle source, Handle result) {
   return Make(lib().dnnl_resampling_forward_primitive_desc_create, engine(), kInference,
               call.number(0) ? kLinear : kNearest, static_cast<const float*>(nullptr), source,
-              result, Handle{});
+              result, Options());
 }
 
 }  // namespace

@@ -13,8 +13,8 @@ enum : int {
   kSoftmax = 0x30000, kLogSoftmax = 0x30001,
   // oneDNN's own relu turns a NaN into 0. Its ELU with a factor of 0 is a relu that keeps it.
   kRelu = 34,
-  kQuerySource = 129, kQueryWeights = 131, kQueryResult = 133,
-  kSource = 1, kResult = 17, kWeights = 33, kBias = 41,
+  kQuerySource = 129, kQueryWeights = 131, kQueryResult = 133, kQueryScratch = 136,
+  kSource = 1, kResult = 17, kWeights = 33, kBias = 41, kScratch = 80, kOurScratch = 1,
 };
 
 struct Argument {
@@ -23,25 +23,35 @@ struct Argument {
 };
 using Sizes = const int64_t*;
 
+// Debian adds the minor version to the name.
+inline std::vector<std::string> Sonames() {
+  std::vector<std::string> names{"libdnnl.so.3"};
+  for (int minor = 30; minor >= 0; --minor) names.push_back("libdnnl.so.3." + Decimal(minor));
+  return names;
+}
+
 struct Dnnl : Library {
   Dnnl()
-      : Library("TVM_EXT_DNNL_LIBRARY", {"libdnnl.so.3"},
+      : Library("TVM_EXT_DNNL_LIBRARY", Sonames(),
                 "oneDNN 3 (libdnnl.so.3) was not found. Install it, or name its file in "
                 "TVM_EXT_DNNL_LIBRARY.") {}
 #define TVM_EXT_DNNL(name, ...) TVM_EXT_FUNCTION(int, dnnl_##name, __VA_ARGS__)
 #define TVM_EXT_CONVOLUTION \
   Handle*, Handle, int, int, Handle, Handle, Handle, Handle, Sizes, Sizes, Sizes, Sizes, Handle
   TVM_EXT_DNNL(engine_create, Handle*, int, size_t);
+  TVM_EXT_DNNL(engine_destroy, Handle);
   TVM_EXT_DNNL(stream_create, Handle*, Handle, unsigned);
   TVM_EXT_DNNL(stream_wait, Handle);
+  TVM_EXT_DNNL(stream_destroy, Handle);
   TVM_EXT_DNNL(memory_desc_create_with_tag, Handle*, int, Sizes, int, int);
   TVM_EXT_DNNL(memory_desc_equal, Handle, Handle);
+  TVM_EXT_FUNCTION(size_t, dnnl_memory_desc_get_size, Handle);
   TVM_EXT_DNNL(memory_desc_destroy, Handle);
   TVM_EXT_DNNL(memory_create, Handle*, Handle, Handle, void*);
-  TVM_EXT_DNNL(memory_set_data_handle, Handle, void*);
   TVM_EXT_DNNL(memory_destroy, Handle);
   TVM_EXT_DNNL(primitive_attr_create, Handle*);
   TVM_EXT_DNNL(primitive_attr_set_fpmath_mode, Handle, int);
+  TVM_EXT_DNNL(primitive_attr_set_scratchpad_mode, Handle, int);
   TVM_EXT_DNNL(primitive_attr_set_post_ops, Handle, Handle);
   TVM_EXT_DNNL(primitive_attr_destroy, Handle);
   TVM_EXT_DNNL(post_ops_create, Handle*);
@@ -72,5 +82,10 @@ struct Dnnl : Library {
 #undef TVM_EXT_CONVOLUTION
 #undef TVM_EXT_DNNL
 };
+
+inline const Dnnl& lib() {
+  static const Dnnl loaded;
+  return loaded;
+}
 
 }  // namespace

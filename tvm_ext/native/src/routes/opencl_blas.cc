@@ -1,5 +1,4 @@
-// Matrix products through clBLAS or CLBlast, on our OpenCL queue and buffers. The clBLAS calls
-// follow its published header, and have only ever run against the stand-in in the tests.
+// Matrix products through clBLAS or CLBlast, on our OpenCL queue and buffers.
 
 #include "route.h"
 
@@ -42,13 +41,14 @@ const Clblast& clblast() {
 // A tensor's data points to its cl_mem.
 Handle MemoryOf(void* data) { return *static_cast<Handle*>(data); }
 
+// clBLAS keeps its kernels' arguments in globals, so the calls of all models take turns.
+std::mutex& turn = OneForTheProcess<std::mutex>("tvm_ext.opencl_blas.mutex");
+
 // Tensors: A (groups, m, k), B (batch, k, n) and C (batch, m, n), with C[i] = A[i % groups] B[i].
 // Number: whether clBLAS comes first.
-struct Product {
-  static void Prepare() {}
-  explicit Product(const Call& call) : use_clblas(call.number(0) && clblas().clblasSgemm) {}
-
-  void Run(const Call& call) {
+struct Gemm {
+  static void Run(const Call& call) {
+    bool use_clblas = call.number(0) && clblas().clblasSgemm;
     int64_t device = call.device().device_id;
     Handle queue = CallGlobal("tvm_ext.opencl.queue", &device).v_ptr;
     Handle a = MemoryOf(call.data(0)), b = MemoryOf(call.data(1)), c = MemoryOf(call.out());
@@ -64,14 +64,18 @@ struct Product {
                                        in_a, k, b, in_b, n, 0, c, in_c, n, &queue, nullptr);
       if (status) {
         Fail(std::string(use_clblas ? "clBLAS" : "CLBlast") + " failed with status " +
-             std::to_string(status) + ".");
+             Decimal(status) + ".");
       }
     }
   }
-
-  bool use_clblas;
 };
+
+template <typename Operation>
+void Dispatch(const Call& call) {
+  std::lock_guard lock(turn);
+  Operation::Run(call);
+}
 
 }  // namespace
 
-TVM_EXT_ROUTE(tvm_ext_opencl_gemm, Product)
+TVM_EXT_ROUTE(tvm_ext_opencl_gemm, Gemm)

@@ -1,14 +1,17 @@
 // What the library routes share. A route is linked into each model that uses it, and finds its
 // library with dlopen, so building one needs neither the library nor its headers.
+//
+// A model's file is unloaded when the model is freed. So a route has no thread_local with a
+// destructor, and leaves no pointer to its own code or data anywhere else.
 #pragma once
 
 #include <dlfcn.h>
 #include <tvm/ffi/c_api.h>
 
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -22,20 +25,27 @@ using Key = std::vector<int64_t>;
 
 [[noreturn]] inline void Fail(const std::string& message) { throw std::runtime_error(message); }
 
+// std::to_string holds a "unique" symbol, with which the loader would never unload the model.
+inline std::string Decimal(int number) {
+  char text[16];
+  std::snprintf(text, sizeof text, "%d", number);
+  return text;
+}
+
 // A shared library: the file that `variable` names, or else the first of `sonames`.
 class Library {
  public:
-  Library(const char* variable, std::initializer_list<const char*> sonames) {
+  Library(const char* variable, const std::vector<std::string>& sonames) {
     const char* named = variable ? std::getenv(variable) : nullptr;
     if (named && *named) {
       handle_ = dlopen(named, RTLD_NOW);
       return;
     }
-    for (const char* soname : sonames) {
-      if (!handle_) handle_ = dlopen(soname, RTLD_NOW);
+    for (const std::string& soname : sonames) {
+      if (!handle_) handle_ = dlopen(soname.c_str(), RTLD_NOW);
     }
   }
-  Library(const char* variable, std::initializer_list<const char*> sonames, const char* complaint)
+  Library(const char* variable, const std::vector<std::string>& sonames, const char* complaint)
       : Library(variable, sonames) {
     if (!handle_) Fail(complaint);
   }
@@ -57,6 +67,12 @@ class Library {
   Result (*const name)(__VA_ARGS__) = reinterpret_cast<Result (*)(__VA_ARGS__)>(Required(#name))
 #define TVM_EXT_OPTIONAL(Result, name, ...) \
   Result (*const name)(__VA_ARGS__) = reinterpret_cast<Result (*)(__VA_ARGS__)>(Optional(#name))
+
+// One of a library's objects, with the function that destroys it.
+struct Owned : std::unique_ptr<void, int (*)(Handle)> {
+  Owned(Handle made = nullptr, int (*destroy)(Handle) = nullptr) : unique_ptr(made, destroy) {}
+  operator Handle() const { return get(); }
+};
 
 // A kernel's arguments: tensors, and then whole numbers.
 class Call {
@@ -118,20 +134,29 @@ inline TVMFFIAny CallGlobal(const char* name, const int64_t* number = nullptr) {
   return result;
 }
 
-// Calls take turns, since they share handles and workspace.
-inline std::mutex route_mutex;
+// The process's one `T` of this name, for all models, which may not see each other's symbols. TVM's
+// table of attributes holds it. Call this only to initialise a global, under the loader's lock.
+template <typename T>
+T& OneForTheProcess(const char* name) {
+  TVMFFIByteArray text{name, std::strlen(name)};
+  if (const TVMFFITypeAttrColumn* column = TVMFFIGetTypeAttrColumn(&text)) {
+    return *static_cast<T*>(column->data[kTVMFFIOpaquePtr - column->begin_index].v_ptr);
+  }
+  TVMFFIAny value{};
+  value.type_index = kTVMFFIOpaquePtr;
+  value.v_ptr = new T;
+  TVMFFITypeRegisterAttr(kTVMFFIOpaquePtr, &text, &value);
+  return *static_cast<T*>(value.v_ptr);
+}
 
-// Runs the `Plan` for this shape, which the first such call makes.
-template <typename Plan>
-int RunPlan(const TVMFFIAny* values, int count) {
+// Each route defines how a call of one of its `Operation`s runs.
+template <typename Operation>
+void Dispatch(const Call& call);
+
+template <typename Operation>
+int Enter(const TVMFFIAny* values, int count) {
   try {
-    std::lock_guard lock(route_mutex);
-    Call call(values, count);
-    Plan::Prepare();
-    static std::map<Key, std::unique_ptr<Plan>> plans;
-    std::unique_ptr<Plan>& plan = plans[call.key()];
-    if (!plan) plan = std::make_unique<Plan>(call);
-    plan->Run(call);
+    Dispatch<Operation>(Call(values, count));
     return 0;
   } catch (const std::exception& error) {
     TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
@@ -142,7 +167,7 @@ int RunPlan(const TVMFFIAny* values, int count) {
 }  // namespace
 
 // The function that a kernel calls as `name`. `linking.direct_call` explains the empty call.
-#define TVM_EXT_ROUTE(name, Plan)                                                          \
+#define TVM_EXT_ROUTE(name, Operation)                                                     \
   extern "C" int __tvm_ffi_##name(void*, const TVMFFIAny* values, int count, TVMFFIAny*) { \
-    return count ? RunPlan<Plan>(values, count) : 0;                                       \
+    return count ? Enter<Operation>(values, count) : 0;                                    \
   }
