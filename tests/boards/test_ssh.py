@@ -154,6 +154,16 @@ def test_a_board_with_old_libraries_and_a_chatty_login(tmp_path, load_kernels):
         assert_usable(board, load_kernels)
 
 
+def test_a_board_with_dropbear_and_busybox():
+    key, feed = lab.unique_key(), small_model.inputs()
+    with lab.dropbear() as sshd:
+        with sshd.board(key) as board, board.connect() as session:
+            assert Path(lab.servers(key)[0].parent().exe()).name == "busybox"
+            assert board.cpu.l1 == probe.host_cpu().l1
+            small_model.check(session.load(small_model.saved("host")).run(**feed), feed)
+        assert_nothing_left(sshd, key)
+
+
 def test_an_aarch64_board_with_no_libraries_of_its_own(tmp_path):
     # This board says that it is AArch64, and runs the loader that it is sent under qemu.
     program(tmp_path, "uname", "echo Linux aarch64")

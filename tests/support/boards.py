@@ -120,15 +120,49 @@ def sshd(*settings, isolate=False, path=None):
                 "-",
                 *command,
             ]
-        server = subprocess.Popen(command)
-        try:
-            wait_until(lambda: (folder / "pid").exists() or server.poll() is not None)
-            assert server.poll() is None, (folder / "log").read_text()
+        with _serving(command, folder) as server:
             _configure_client(folder, port, server.pid if isolate else None)
             yield Sshd(folder, port, server.pid, isolate)
-        finally:
-            server.terminate()
-            server.wait()
+
+
+@contextlib.contextmanager
+def dropbear():
+    """Run a Dropbear whose logins have no program but BusyBox's."""
+    program = shutil.which("dropbear", path=f"{os.environ['PATH']}:/usr/sbin")
+    assert program and shutil.which("busybox"), "run tools/system-packages"
+    with tempfile.TemporaryDirectory(prefix="tvm_ext-dropbear-") as name:
+        folder, port = Path(name), free_port()
+        for each in ("tmp", "bin", ".ssh"):
+            (folder / each).mkdir(0o700)
+        subprocess.run([shutil.which("busybox"), "--install", "-s", folder / "bin"], check=True)
+        (folder / "known_hosts").write_text(f"[127.0.0.1]:{port} {make_key(folder / 'host_key')}")
+        convert = ["dropbearconvert", "openssh", "dropbear", folder / "host_key", folder / "key"]
+        subprocess.run(convert, check=True, capture_output=True)
+        # Dropbear looks for keys only in the user's home, so it is told of another home.
+        (folder / ".ssh/authorized_keys").touch(0o600)
+        (folder / ".ssh/authorized_keys").write_text(make_key(folder / "identity"))
+        user = f"{getpass.getuser()}:x:{os.getuid()}:{os.getgid()}::{folder}:/bin/sh"
+        (folder / "passwd").write_text(f"{user}\n")
+        env = {"LD_PRELOAD": "libnss_wrapper.so", "NSS_WRAPPER_GROUP": "/etc/group"}
+        env["NSS_WRAPPER_PASSWD"] = f"{folder}/passwd"
+        command = [program, "-F", "-E", "-s", "-p", f"127.0.0.1:{port}", "-r", folder / "key"]
+        command += ["-P", folder / "pid", "-c", f"PATH={folder}/bin TMPDIR={folder}/tmp exec sh"]
+        with _serving(command, folder, env) as server:
+            _configure_client(folder, port, None)
+            yield Sshd(folder, port, server.pid, isolated=False)
+
+
+@contextlib.contextmanager
+def _serving(command, folder, env=None):
+    with (folder / "log").open("a") as log:
+        server = subprocess.Popen(command, stderr=log, env=env)
+    try:
+        wait_until(lambda: (folder / "pid").exists() or server.poll() is not None)
+        assert server.poll() is None, (folder / "log").read_text()
+        yield server
+    finally:
+        server.terminate()
+        server.wait()
 
 
 def _can_make_namespaces():

@@ -11,7 +11,7 @@ from typing import Any
 from tvm_ext.boards.description import Description
 from tvm_ext.boards.process import BoardProcess, EndedError
 from tvm_ext.boards.supervisor import Board, check_key, server_program, supervise
-from tvm_ext.boards.system_libraries import LOADERS, system_libraries
+from tvm_ext.boards.system_libraries import loader
 from tvm_ext.boards.tracker import Membership
 from tvm_ext.support.errors import Error, gist
 from tvm_ext.targets import hardware, target
@@ -73,8 +73,7 @@ def qemu_command(mcpu: str) -> list[str]:
         raise Error("qemu-aarch64 was not found.", "Run: sudo apt-get install qemu-user")
     known = subprocess.run([qemu, "-cpu", "help"], capture_output=True, text=True).stdout.split()
     model = next((name for name in (mcpu, _STAND_INS.get(mcpu)) if name in known), None) or "max"
-    root = system_libraries("aarch64")[LOADERS["aarch64"]].parent.parent
-    return [qemu, "-cpu", model, "-L", str(root)]
+    return [qemu, "-cpu", model, "-L", str(loader("aarch64").parent.parent)]
 
 
 def _output(command: list[str]) -> str:
