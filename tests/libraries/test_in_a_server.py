@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import routes
+from support import graphs, routes
 from support.kernels import Case
 
 import tvm_ext
@@ -94,6 +94,33 @@ check(library, 3)
 in_a_child(lambda: check(library))
 gate.value = 0
 held.result()
+""")
+
+
+def test_onednn_takes_a_thread_for_each_core_and_starts_no_other(run):
+    run("""
+from tvm_ext.hardware import probe
+del os.environ["TVM_NUM_THREADS"]
+library, before = load(), len(os.listdir("/proc/self/task"))
+check(library)
+assert len(os.listdir("/proc/self/task")) - before == probe.thread_count() - 1
+""")
+
+
+def test_a_model_with_onednn_is_unloaded_and_runs_after_a_fork(run, tmp_path):
+    mod = graphs.module(lambda x: routes.nn.max_pool2d(graphs.conv(x, 8, 8), 3), x=(1, 8, 64, 64))
+    tvm_ext.compile(mod, tvm_ext.target("host", libs=["dnnl"])).save(tmp_path / "net.so")
+    run(f"""
+import gc, tvm_ext
+x, mapped = np.ones((1, 8, 64, 64), "float32"), set()
+for _ in range(3):
+    model = tvm_ext.load({str(tmp_path / "net.so")!r})
+    expected = model.run(x)
+    in_a_child(lambda: np.testing.assert_allclose(model.run(x), expected, 1e-5, 1e-5))
+    del model
+    gc.collect()
+    mapped.add(open("/proc/self/maps").read().count("memfd:"))
+assert len(mapped) == 1, mapped
 """)
 
 

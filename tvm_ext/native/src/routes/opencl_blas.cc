@@ -38,6 +38,22 @@ const Clblast& clblast() {
   return loaded;
 }
 
+Handle Queue(int device) {
+  const char* name = "tvm_ext.opencl.queue";
+  TVMFFIByteArray text{name, std::strlen(name)};
+  TVMFFIObjectHandle function = nullptr;
+  if (TVMFFIFunctionGetGlobal(&text, &function) || !function) {
+    Fail(std::string("This runtime has no function ") + name + ".");
+  }
+  TVMFFIAny argument{}, result{};
+  argument.type_index = kTVMFFIInt;
+  argument.v_int64 = device;
+  int failed = TVMFFIFunctionCall(function, &argument, 1, &result);
+  TVMFFIObjectDecRef(function);
+  if (failed) Fail(std::string(name) + " failed.");
+  return result.v_ptr;
+}
+
 // A tensor's data points to its cl_mem.
 Handle MemoryOf(void* data) { return *static_cast<Handle*>(data); }
 
@@ -49,8 +65,7 @@ std::mutex& turn = OneForTheProcess<std::mutex>("tvm_ext.opencl_blas.mutex");
 struct Gemm {
   static void Run(const Call& call) {
     bool use_clblas = call.number(0) && clblas().clblasSgemm;
-    int64_t device = call.device().device_id;
-    Handle queue = CallGlobal("tvm_ext.opencl.queue", &device).v_ptr;
+    Handle queue = Queue(call.device().device_id);
     Handle a = MemoryOf(call.data(0)), b = MemoryOf(call.data(1)), c = MemoryOf(call.out());
     const int64_t *left = call.tensor(0).shape, *right = call.tensor(1).shape;
     size_t groups = left[0], m = left[1], k = left[2], batch = right[0], n = right[2];

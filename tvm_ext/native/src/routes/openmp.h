@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "dnnl.h"
+#include "thread_count.h"
 
 struct TaskGroup {
   void* barrier;
@@ -43,14 +44,14 @@ struct OpenMpHome {
 };
 const OpenMpHome& home = OneForTheProcess<OpenMpHome>("tvm_ext.dnnl.home");
 
-std::atomic<int> tvms_threads{0};
+std::atomic<int> thread_count{0};
 
 // How many threads a call from this one may use.
 int Threads() {
   pid_t process = getpid();
   if (process != home.process && syscall(SYS_gettid) == process) return 1;
-  if (!tvms_threads) tvms_threads = CallGlobal("runtime.NumThreads").v_int64;
-  return tvms_threads;
+  if (!thread_count) thread_count = ThreadCount();
+  return thread_count;
 }
 
 // While this lives, oneDNN has that many threads. OpenMP's other users keep their own number.

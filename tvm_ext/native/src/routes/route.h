@@ -118,22 +118,6 @@ struct Geometry {
   }
 };
 
-// Calls one of TVM's global functions, with one whole number or none.
-inline TVMFFIAny CallGlobal(const char* name, const int64_t* number = nullptr) {
-  TVMFFIByteArray text{name, std::strlen(name)};
-  TVMFFIObjectHandle function = nullptr;
-  if (TVMFFIFunctionGetGlobal(&text, &function) || !function) {
-    Fail(std::string("This runtime has no function ") + name + ".");
-  }
-  TVMFFIAny argument{}, result{};
-  argument.type_index = kTVMFFIInt;
-  argument.v_int64 = number ? *number : 0;
-  int failed = TVMFFIFunctionCall(function, &argument, number ? 1 : 0, &result);
-  TVMFFIObjectDecRef(function);
-  if (failed) Fail(std::string(name) + " failed.");
-  return result;
-}
-
 // The process's one `T` of this name, for all models, which may not see each other's symbols. TVM's
 // table of attributes holds it. Call this only to initialise a global, under the loader's lock.
 template <typename T>
