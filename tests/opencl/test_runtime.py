@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from support import graphs
+from support import graphs, serving
 from support.opencl import python
 from tvm import relax, s_tir, te
 
@@ -192,3 +192,25 @@ cli.main(["doctor"])
     assert "exists: False" in printed
     assert printed.count("found no platform") == printed.count("apt install pocl-opencl-icd") == 3
     assert "missing  OpenCL" in printed
+
+
+def test_a_forked_child_is_told_at_once_that_the_gpu_is_gone():
+    code = """
+        import os, signal, sys; sys.modules["torch"] = None
+        import tvm_ext
+        from support import graphs
+        from tvm import relax
+        used, fresh = (tvm_ext.compile(graphs.module(relax.op.exp, x=(1,)), "opencl") for _ in "ab")
+        used.run([0.0])
+        if os.fork() == 0:
+            signal.alarm(30)
+            for model in (used, fresh):
+                try:
+                    model.run([0.0])
+                except tvm_ext.Error as error:
+                    print("forked" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+        print(used.run([0.0])[0])
+    """
+    assert serving.python(code).split() == ["True", "True", "[1.]"]

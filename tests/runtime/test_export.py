@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import real_model, small_model
+from support import real_model, serving, small_model
 from tvm import relax, tirx
 
 import tvm_ext
@@ -212,3 +212,17 @@ def test_the_command(tmp_path):
     again = run(*command, tmp_path / "model.so", "--target", "host", "--output", tmp_path / "more")
     assert again.returncode != 0
     assert "already compiled" in again.stderr
+
+
+@pytest.mark.parametrize("fixed", [True, False], ids=["flat", "machine"])
+def test_many_threads_a_fork_and_a_file_that_is_emptied(native, fixed, tmp_path, monkeypatch):
+    if not fixed:
+        monkeypatch.setattr("tvm_ext.codegen.call_list.of", lambda *_: None)
+    tvm_ext.compile(serving.scaling(2)).save(tmp_path / "net.so")
+    link = [f"-L{native}/lib", "-ltvm_ext", f"-Wl,-rpath,{native}/lib", "-pthread", "-lm"]
+    source = Path(__file__).with_name("serve.c")
+    subprocess.run(
+        ["gcc", source, f"-I{native}/include", "-o", tmp_path / "serve", *link], check=True
+    )
+    done = run(tmp_path / "serve", tmp_path / "net.so", env=os.environ | {"TVM_NUM_THREADS": "3"})
+    assert done.stdout == "threads 3, in the child 3, mapped 1 then 0\n", done.stderr

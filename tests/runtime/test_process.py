@@ -55,3 +55,26 @@ def test_an_unsupported_tvm_is_refused_before_it_loads(tmp_path, package):
     assert result.returncode == 1
     assert "but found 9.9" in result.stderr
     assert "pip install apache-tvm==" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "from tvm import relax",
+        "from tvm_ext import epilogue",
+        "import tvm_ext.autotvm",
+        "import tvm_ext.passes",
+        "from tvm.relax.frontend.onnx import from_onnx",
+    ],
+)
+def test_tvm_is_patched_whatever_imports_it(first):
+    code = f"""
+import sys, tvm_ext
+assert "tvm" not in sys.modules
+sys.modules["torch"] = None
+{first}
+print(hasattr(sys.modules["tvm"].relax.pipeline.PIPELINE_MAP["default"], "__wrapped__"))
+print("tvm_ext.strategies.cpu" in sys.modules)
+"""
+    done = python(code)
+    assert done.stdout.split() == ["True", "True"], done.stderr

@@ -14,7 +14,11 @@ from tvm import relax
 from tvm_ext import zoo
 from tvm_ext.frontends import formats
 from tvm_ext.frontends.shapes import Shapes, checked
+from tvm_ext.support import forking
 from tvm_ext.support.errors import Error, gist
+
+#: PyTorch's export and TVM's importers keep their state in globals.
+_one_at_a_time = forking.lock()
 
 
 class Imported(NamedTuple):
@@ -36,7 +40,8 @@ def import_model(
     attributes "tvm_ext.input_names" and "tvm_ext.output_names".
     """
     try:
-        module, input_names, output_names = _dispatch(model, checked(shapes), example_inputs)
+        with _one_at_a_time.value:
+            module, input_names, output_names = _dispatch(model, checked(shapes), example_inputs)
     except Error:
         raise
     except Exception as error:  # A malformed model can fail anywhere in TVM's frontends.
@@ -87,4 +92,5 @@ def _frontend(name: str) -> ModuleType:
 
 def _is_a(value: object, module: str, name: str) -> bool:
     """`isinstance` without an import: no instance can exist before its module is loaded."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)

@@ -50,11 +50,14 @@ def get(key: str) -> bytes | None:
 def put(key: str, code: bytes) -> None:
     if not limit():
         return
+    staged = folder() / f"{key}.{secrets.token_hex(4)}"
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
-        staged = folder() / f"{key}.{secrets.token_hex(4)}"  # Trimming takes one that is left.
-        staged.write_bytes(_checksum(key, code) + code)
-        staged.replace(folder() / key)
+        try:
+            staged.write_bytes(_checksum(key, code) + code)
+            staged.replace(folder() / key)
+        finally:
+            staged.unlink(missing_ok=True)
 
 
 def entries() -> dict[Path, int]:
