@@ -1,14 +1,13 @@
 """Which convolution templates apply on a CPU, and which is expected to be fastest."""
 
 import functools
-from typing import Any
 
 from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
-from tvm_ext.kernels.registry import OpStrategy, register_strategy
+from tvm_ext.kernels.registry import OpStrategy, never_declines, register_strategy
 from tvm_ext.schedules.cpu import conv2d_chain as fused
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
@@ -17,6 +16,7 @@ from tvm_ext.schedules.cpu import conv2d_transposed as transposed
 from tvm_ext.schedules.cpu import direct_tiling
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
+from tvm_ext.strategies import tolerances
 from tvm_ext.workloads import Chain, Conv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -30,6 +30,7 @@ _WINOGRADS = {
 
 
 @register_strategy("conv2d", "cpu")
+@never_declines
 def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """Every template that can compute `conv`."""
     cpu, strategy = targets.hardware(target), OpStrategy()
@@ -53,14 +54,23 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     if pointwise.applies(cpu, conv):
         add(pointwise.compute, pointwise.schedule, "conv2d.pointwise", 15, pack=pointwise.pack)
     if conv.in_channels <= _IMAGE_CHANNELS and conv.groups == 1:
-        plain: Any = {"layout": PLAIN, "out_layout": BLOCKED, "pack": direct.pack_first_layer}
-        add(direct.compute, direct.schedule, "conv2d.first_layer", 14, **plain)
+        first = functools.partial(add, layout=PLAIN, out_layout=BLOCKED)
+        first(
+            direct.compute, direct.schedule, "conv2d.first_layer", 14, pack=direct.pack_first_layer
+        )
     if targets.allows_winograd(target):
         fastest = _fastest_winograd(cpu, conv)
         for name, winograd in _WINOGRADS.items():
             if winograd.applies(conv):
                 plevel = 13 if name == fastest else 5
-                add(winograd.compute, winograd.schedule, name, plevel, pack=winograd.pack)
+                add(
+                    winograd.compute,
+                    winograd.schedule,
+                    name,
+                    plevel,
+                    pack=winograd.pack,
+                    tolerance=tolerances.WINOGRAD,
+                )
     return strategy
 
 
@@ -79,7 +89,7 @@ def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
 
 
 @register_strategy("conv2d_chain", "cpu")
-def conv2d_chain(chain: Chain, target: Target) -> OpStrategy | None:
+def conv2d_chain(chain: Chain[Conv2D], target: Target) -> OpStrategy | None:
     """Offered only if the cost model expects more of it than of any shorter chain, or of none."""
     cpu = targets.hardware(target)
     shorter = [fused.saving(cpu, Chain(links)) for links in (chain.links[:-1], chain.links[1:])]

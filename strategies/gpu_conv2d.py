@@ -7,13 +7,14 @@ from tvm.target import Target
 from tvm_ext import targets
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
-from tvm_ext.kernels.registry import OpStrategy, register_strategy
+from tvm_ext.kernels.registry import OpStrategy, never_declines, register_strategy
 from tvm_ext.schedules.gpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.gpu import conv2d_direct as direct
 from tvm_ext.schedules.gpu import conv2d_transposed as transposed
 from tvm_ext.schedules.gpu import gemm_tiling
 from tvm_ext.schedules.gpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
+from tvm_ext.strategies import tolerances
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -24,6 +25,7 @@ _WINOGRADS = {f"conv2d.winograd_f{side}x3": Winograd(Transform(side, 3)) for sid
 
 
 @register_strategy("conv2d", targets.GPU_KINDS)
+@never_declines
 def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """Every template that can compute `conv`."""
     gpu, strategy = targets.hardware(target), OpStrategy()
@@ -49,7 +51,14 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     for name, winograd in _WINOGRADS.items():
         if targets.allows_winograd(target) and winograd.applies(conv):
             plevel = 13 if name == _fastest_winograd(gpu, conv) else 5
-            add(winograd.compute, winograd.schedule, name, plevel, pack=winograd.pack)
+            add(
+                winograd.compute,
+                winograd.schedule,
+                name,
+                plevel,
+                pack=winograd.pack,
+                tolerance=tolerances.WINOGRAD,
+            )
     return strategy
 
 

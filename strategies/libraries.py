@@ -6,19 +6,21 @@ from typing import Any
 
 from tvm.target import Target
 
-from tvm_ext import targets
+from tvm_ext import targets, workloads
 from tvm_ext.kernels.layouts import ANY, CHANNELS_LAST, PLAIN
-from tvm_ext.kernels.registry import OpStrategy, register_strategy
+from tvm_ext.kernels.registry import Compute, OpStrategy, register_strategy
 from tvm_ext.schedules.libraries import calls, cudnn, dnnl, miopen, opencl_blas
-from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Softmax
-from tvm_ext.workloads.epilogue import ALL_STEPS
+from tvm_ext.strategies import tolerances
+from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Softmax, Workload, operands
 
 #: Whoever asks for a library gets it in place of our schedules, but not of their own.
 _PLEVEL = 18
 _NO_TRANSPOSED = "this route has no transposed convolution"
 
 
-def _route(workload: Any, library: str, compute: Any, reason: str = "", **options: Any) -> Any:
+def _route(
+    workload: Workload, library: str, compute: Compute, reason: str = "", **options: Any
+) -> OpStrategy:
     """A strategy with the library's implementation, or else with the `reason` against it."""
     strategy = OpStrategy()
     _add(strategy, workload, library, compute, reason, **options)
@@ -26,15 +28,21 @@ def _route(workload: Any, library: str, compute: Any, reason: str = "", **option
 
 
 def _add(
-    strategy: OpStrategy, workload: Any, suffix: str, compute: Any, reason: str, **options: Any
+    strategy: OpStrategy,
+    workload: Workload,
+    suffix: str,
+    compute: Compute,
+    reason: str,
+    **options: Any,
 ) -> None:
     name = f"{workload.op}.{suffix}"
-    if max(map(math.prod, (workload.shape, workload.out_shape))) > calls.MOST_ELEMENTS:
+    tensors = (*workloads.arguments(workload), *workloads.results(workload))
+    if max(math.prod(each.shape) for each in tensors) > calls.MOST_ELEMENTS:
         reason = "the tensor is too large for it"
     if reason:
         strategy.decline(name, reason)
         return
-    fuses = ALL_STEPS if isinstance(workload, Conv2D | Dense) else ()
+    fuses = "all" if operands.takes_steps(workload) else ()
     options = {"plevel": _PLEVEL, "fuses": fuses} | options
     strategy.add_implementation(compute, calls.schedule, name, **options)
 
@@ -92,15 +100,17 @@ def dnnl_resize(resize: Resize, target: Target) -> OpStrategy:
 @register_strategy("conv2d", "lib:cudnn")
 def cudnn_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """FFTs and Winograd are less exact, so the search among them is an implementation apart."""
-    if conv.transposed:
-        return _route(conv, "cudnn", None, _NO_TRANSPOSED)
     strategy, tf32 = OpStrategy(), targets.allows_tf32(target)
+    if conv.transposed:
+        strategy.decline("conv2d.cudnn", _NO_TRANSPOSED)
+        return strategy
     forms = [("cudnn", PLAIN, False, _PLEVEL), ("cudnn_nhwc", CHANNELS_LAST, False, 5)]
     if _transforms_apply(conv, target):
         forms.append(("cudnn_winograd", PLAIN, True, _PLEVEL + 1))
     for suffix, layout, transforms, plevel in forms:
         form = cudnn.Convolution(layout, transforms, tf32)
-        options: Any = {"plevel": plevel, "layout": layout, "pack": form.pack}
+        tolerance = tolerances.TF32 if tf32 else tolerances.WINOGRAD if transforms else None
+        options = {"plevel": plevel, "layout": layout, "pack": form.pack, "tolerance": tolerance}
         _add(strategy, conv, suffix + "_tf32" * tf32, form.compute, "", **options)
     return strategy
 
@@ -118,5 +128,13 @@ def miopen_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     strategy = _route(conv, "miopen", compute, _NO_TRANSPOSED * conv.transposed)
     if _transforms_apply(conv, target) and not conv.transposed:
         compute = functools.partial(miopen.conv2d, True)
-        _add(strategy, conv, "miopen_winograd", compute, "", plevel=_PLEVEL + 1)
+        _add(
+            strategy,
+            conv,
+            "miopen_winograd",
+            compute,
+            "",
+            plevel=_PLEVEL + 1,
+            tolerance=tolerances.WINOGRAD,
+        )
     return strategy

@@ -8,9 +8,11 @@ os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "100")
 
 @pytest.fixture
 def own_strategies(monkeypatch):
-    """Strategies that the test registers are forgotten afterwards."""
+    """Strategies and workloads that the test registers are forgotten afterwards."""
     from tvm_ext.kernels import registry
+    from tvm_ext.workloads import base
 
+    monkeypatch.setattr(base, "_registered", list(base._registered))
     monkeypatch.setattr(registry, "_strategies", list(registry._strategies))
 
 

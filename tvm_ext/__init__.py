@@ -20,12 +20,15 @@ if _typing.TYPE_CHECKING:
     from tvm_ext.kernels.registry import OpStrategy, register_strategy
     from tvm_ext.runtime.model import Model, load
     from tvm_ext.targets import target
+    from tvm_ext.workloads import Operand, Workload
 
 __all__ = [
     "Error",
     "Model",
     "Notice",
     "OpStrategy",
+    "Operand",
+    "Workload",
     "check",
     "compile",
     "disabled",
@@ -41,6 +44,8 @@ __all__ = [
 _HOMES = {
     "Model": "runtime.model",
     "OpStrategy": "kernels.registry",
+    "Operand": "workloads",
+    "Workload": "workloads",
     "check": "checking",
     "compile": "api",
     "disabled": "_tvm.patching",

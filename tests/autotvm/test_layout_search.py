@@ -33,7 +33,7 @@ def branching(x):
         functools.partial(conv, inputs=16, outputs=16, dilation=n, padding=n) for n in (2, 3, 4, 5)
     ]
     stem = emit(step[0](x))
-    return step[3](relax.op.tanh(step[2](step[1](stem)) + stem))
+    return step[3](relax.op.maximum(step[2](step[1](stem)) + stem, graphs.const(*SHAPE)))
 
 
 MOD = graphs.module(branching, x=SHAPE)
@@ -106,4 +106,4 @@ def test_a_record_counts_after_the_layout_before_it_has_changed(own_strategies):
     ]
     with autotvm.apply_history_best(records):
         assert layer().implementation == own.implementation
-        assert layer()._details["layouts"] == ["NCHWc", "NCHWc"]
+        assert layer()._details.layouts == ("NCHWc", "NCHWc")

@@ -43,7 +43,7 @@ def test_the_fastest_record_gives_the_implementation_and_its_knobs(log):
     logs.append(log, [*slower, failed, made_up(OTHER, CONV, 1e-3, knobs=values)])
     model = tvm_ext.compile(MOD, records=log)
     (layer,) = (each for each in model.layers if each.name == "conv2d_1")
-    assert (layer.implementation, knobs.plain(layer._details["knobs"])) == (OTHER, values)
+    assert (layer.implementation, knobs.plain(layer._details.knobs)) == (OTHER, values)
     assert "record in log.jsonl" in model.explain()
     arrays = graphs.inputs_for(MOD)
     graphs.assert_close(model.run(*arrays), graphs.run_stock(MOD, arrays))

@@ -170,4 +170,4 @@ def test_the_tuners_reference_agrees_with_the_tests_own():
     for workload in (sweep.draw(kind, 4, seed) for kind in sweep.CPU_KINDS for seed in range(3)):
         arrays = reference.inputs(workload)
         expected = kernels.reference(workload, arrays)
-        assert relative_error(reference.result(workload, arrays), expected) < 1e-12, workload
+        assert relative_error(reference.results(workload, arrays)[0], expected) < 1e-12, workload

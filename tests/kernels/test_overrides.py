@@ -140,7 +140,7 @@ def test_bad_pins_are_named(layer, name, message):
 
 
 def test_every_layer_has_tensors_and_takes_another_schedule():
-    mod = module(lambda x: op.tanh(nn.relu(conv(x, 3, 20) + const(20, 1, 1))), x=(1, 3, 6, 7))
+    mod = module(lambda x: op.sin(nn.relu(conv(x, 3, 20) + const(20, 1, 1))), x=(1, 3, 6, 7))
     fused, generic = tvm_ext.compile(mod).layers
     assert [len(layer.tensors) for layer in (fused, generic)] == [4, 2]
     called = []
@@ -161,7 +161,7 @@ def test_every_layer_has_tensors_and_takes_another_schedule():
             tvm.runtime.tensor(np.ones(tuple(map(int, t.shape)), "f4")) for t in layer.tensors
         ]
         rebuilt(*tensors)
-        assert tensors[-1].numpy().max() == pytest.approx(28 if workload else np.tanh(1))
+        assert tensors[-1].numpy().max() == pytest.approx(28 if workload else np.sin(1))
 
 
 @pytest.mark.parametrize(

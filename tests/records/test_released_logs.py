@@ -13,6 +13,7 @@ from tvm_ext import autotvm, workloads
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import registry
 from tvm_ext.records import keys, log, record, store, versions
+from tvm_ext.records.fingerprint import fingerprint
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data" / "cb4f470"
@@ -43,6 +44,12 @@ def test_the_records_of_a_users_own_cpu_schedule_and_template(monkeypatch):
     assert mine.name == "conv2d.my_cpu" and applies(logged, target, mine, conv)
     task = autotvm.task.create("tutorial/matmul", (64,), target)
     assert store.Store(logged, "the log").current(task.key(record.machine(target)), task.code_hash)
+
+
+def test_our_public_helpers_add_to_a_fingerprint_what_they_did():
+    uses = runpy.run_path(str(DATA / "uses_of_helpers.py"))["USES"]
+    found = {each.__name__: fingerprint(each) for each in uses}
+    assert found == json.loads((DATA / "fingerprints.json").read_text())
 
 
 def test_a_new_field_with_a_default_changes_no_key():

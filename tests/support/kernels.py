@@ -11,18 +11,22 @@ from tvm_ext import targets
 from tvm_ext.kernels import layouts, lowering
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
-from tvm_ext.workloads import Chain, Conv2D, Dense, Pool2D, Relu, Resize, Softmax, weighted
+from tvm_ext.workloads import Chain, Conv2D, Dense, Pool2D, Relu, Resize, Softmax
+
+_WHOLE = ("residual", "multiply")
 
 
 def random_inputs(workload, rng):
     """The data, the weights if there are any, and an operand for each step that takes one."""
     arrays = [rng.standard_normal(workload.shape) * (5 if isinstance(workload, Softmax) else 1)]
-    for part in weighted(workload):
+    for part in getattr(workload, "links", [workload]):
+        if not isinstance(part, Conv2D | Dense):
+            continue
         shape = part.weight_shape
         arrays.append(rng.standard_normal(shape) * 2 / np.sqrt(np.prod(shape[1:])))
         for step in part.epilogue:
             if step.takes_operand:
-                whole = step.kind == "residual"
+                whole = step.kind in _WHOLE
                 arrays.append(rng.standard_normal(part.out_shape if whole else shape[0]))
     return [array.astype("float32") for array in arrays]
 
@@ -110,11 +114,11 @@ def _epilogue(workload, x, operands, channel_shape):
     for step in workload.epilogue:
         if step.takes_operand:
             other = next(operands)
-            other = other if step.kind == "residual" else other.reshape(channel_shape)
+            other = other if step.kind in _WHOLE else other.reshape(channel_shape)
         match step.kind:
             case "bias" | "residual":
                 x = x + other
-            case "scale":
+            case "scale" | "multiply":
                 x = x * other
             case "relu":
                 x = np.maximum(x, 0)
@@ -128,6 +132,10 @@ def _epilogue(workload, x, operands, channel_shape):
                 x = x / (1 + np.exp(-x))
             case "hard_swish":
                 x = x * np.clip(x + 3, 0, 6) / 6
+            case "rsqrt":
+                x = x**-0.5
+            case _:
+                x = getattr(np, step.kind)(x)
     return x
 
 

@@ -1,5 +1,6 @@
 """Seeded workloads with odd sizes and tails: at least one kind for every built-in template."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -19,6 +20,14 @@ EPILOGUES = [
     (Step("bias"), Step("prelu")),
     (Step("hard_swish"),),
     (Step("bias"), Step("sigmoid")),
+]
+#: The other steps, each where it is defined. No rounding error in a sum can move a floor.
+MORE_EPILOGUES = [
+    (Step("bias"), Step("tanh"), Step("multiply")),
+    (Step("multiply"), Step("square"), Step("negative"), Step("exp"), Step("residual")),
+    (Step("bias"), Step("clip", (1.0, 5.0)), Step("sqrt"), Step("log")),
+    (Step("abs"), Step("clip", (0.5, 9.0)), Step("rsqrt"), Step("multiply")),
+    (Step("clip", (1.25, 1.75)), Step("floor"), Step("residual"), Step("abs"), Step("ceil")),
 ]
 
 
@@ -207,6 +216,17 @@ CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS]
 
 def draw(kind, lanes, seed):
     return kind(random.Random(f"{kind.__name__} {lanes} {seed}"), lanes)
+
+
+def with_more_steps(lanes, kinds):
+    """A workload of each kind that has an epilogue, with one of `MORE_EPILOGUES` in turn."""
+    endings = itertools.cycle(MORE_EPILOGUES)
+    for workload in (draw(kind, lanes, 0) for kind in kinds):
+        if hasattr(workload, "epilogue"):
+            yield replace(workload, epilogue=next(endings))
+        elif isinstance(workload, Chain):
+            *rest, last = workload.links
+            yield Chain((*rest, replace(last, epilogue=next(endings))))
 
 
 def variants(workload, target):

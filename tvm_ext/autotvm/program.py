@@ -1,11 +1,13 @@
 """A candidate kernel with all that it takes to run it and to check it."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from tvm import tirx
 
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
@@ -13,16 +15,18 @@ from tvm_ext.kernels.config import Config
 
 @dataclass(frozen=True)
 class Check:
-    """The outputs that a kernel must give. `layout` is that of its own, `expected` are plain."""
+    """The outputs that a kernel must give. `expected` are plain, and its own are in `layouts`."""
 
     expected: list[np.ndarray]
     tolerance: float
-    layout: str = layouts.PLAIN
+    layouts: Sequence[str] = ()
 
     def complaint(self, outputs: list[np.ndarray]) -> str:
         """What is wrong with `outputs`, or nothing."""
+        own = itertools.chain(self.layouts, itertools.repeat(layouts.PLAIN))
         for out, ref in zip(outputs, self.expected, strict=True):
-            out = layouts.restore(out, self.layout, ref.shape).astype(np.float64)
+            out = layouts.restore(out, next(own), ref.shape).astype(np.float64)
+            ref = ref.astype(np.float64)
             if out.size != ref.size:
                 return f"the output has the shape {out.shape}, not {ref.shape}"
             out, finite = out.reshape(ref.shape), np.isfinite(ref)
@@ -42,7 +46,7 @@ class Program:
     """A PrimFunc and its arguments. `weights` and `outputs` are positions among those."""
 
     cfg: Config
-    func: Any
+    func: tirx.PrimFunc
     arguments: list[np.ndarray]
     outputs: list[int]
     weights: list[int] = field(default_factory=list)

@@ -1,26 +1,24 @@
 """Making tasks: one by name, or all those of a model."""
 
 import fnmatch
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tvm_ext import api, targets
+from tvm_ext import api, targets, workloads
 from tvm_ext.autotvm import templates
 from tvm_ext.autotvm.task_kinds import OpTask, Task, TemplateTask
-from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.layouts import ANY, BLOCKED, PLAIN
 from tvm_ext.passes.survey import Site, survey
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.workloads import OPS, Workload
+from tvm_ext.workloads import Workload, operands
 
 __all__ = ["Task", "create", "extract_from_program"]
 
 
-def create(name: str, args: Sequence[Any], target: targets.TargetSpec = "host") -> Task:
+def create(name: str, args: Sequence[object], target: targets.TargetSpec = "host") -> Task:
     """The task of the template `name` on `args`, or of an implementation on `(workload,)`."""
     resolved = api.supported_target(target)
     if not isinstance(args, tuple | list):
@@ -39,7 +37,7 @@ def create(name: str, args: Sequence[Any], target: targets.TargetSpec = "host") 
 
 
 def extract_from_program(
-    mod: Any,
+    mod: object,
     target: targets.TargetSpec = "host",
     *,
     params: Mapping[str, Any] | None = None,
@@ -53,13 +51,12 @@ def extract_from_program(
     """
     resolved = api.supported_target(target)
     ops, layers = _names(ops), _names(layers)
-    for op in sorted(set(ops) - set(OPS)):
-        raise Error(f"There is no op {op!r} to tune.", suggest(op, OPS))
+    for op in sorted(set(ops) - set(workloads.ops())):
+        raise Error(f"There is no op {op!r} to tune.", suggest(op, workloads.ops()))
     prepared = api.prepare(mod, shapes, params)
     progress.report("Finding the layers")
     sites = survey(prepared, resolved)
-    shapes_of_weights = (getattr(site.anchor.workload, "weight_shape", (0,)) for site in sites)
-    footprint = sum(map(math.prod, shapes_of_weights)) * FLOAT_BYTES
+    footprint = sum(operands.weight_bytes(site.anchor.workload) for site in sites)
 
     groups: dict[tuple[Workload, str], list[str]] = defaultdict(list)
     for site in _filtered(sites, ops, layers):

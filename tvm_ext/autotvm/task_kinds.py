@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import tvm
@@ -17,16 +17,13 @@ from tvm_ext.autotvm.templates import Template
 from tvm_ext.kernels import layouts, registry
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
-from tvm_ext.passes import select
 from tvm_ext.records import store, versions
 from tvm_ext.records.record import Key
 from tvm_ext.support.errors import Error, gist
-from tvm_ext.workloads import Relu, Workload, reference, weighted
+from tvm_ext.workloads import Workload, operands, reference
 
 #: The weights of a typical model, which is more than most caches hold.
 _TYPICAL_FOOTPRINT = 32 << 20
-#: TF32 keeps 10 bits of each factor.
-_TF32_TOLERANCE = 5e-3
 
 
 class Task(abc.ABC):
@@ -37,7 +34,7 @@ class Task(abc.ABC):
     #: The bytes of weights that pass through the caches between two of its runs.
     footprint = _TYPICAL_FOOTPRINT
 
-    def __init__(self, name: str, args: Sequence[Any], target: Target) -> None:
+    def __init__(self, name: str, args: Sequence[object], target: Target) -> None:
         self.name, self.args, self.target = name, tuple(args), target
 
     @property
@@ -69,7 +66,7 @@ class Task(abc.ABC):
         """The key of its records."""
 
     @abc.abstractmethod
-    def instantiate(self, knobs: Mapping[str, Any]) -> Program:
+    def instantiate(self, knobs: Mapping[str, object]) -> Program:
         """The kernel for these values of the knobs; the others take their defaults."""
 
     @abc.abstractmethod
@@ -85,15 +82,16 @@ class Task(abc.ABC):
 
 
 @functools.lru_cache(maxsize=64)
-def example(workload: Workload) -> tuple[list[np.ndarray], np.ndarray]:
-    """Inputs for the workload, and its result."""
+def example(workload: Workload) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Inputs for the workload, and its results."""
     arrays = reference.inputs(workload)
-    return arrays, reference.result(workload, arrays).astype(np.float32)
+    pairs = zip(reference.results(workload, arrays), operands.results(workload), strict=True)
+    return arrays, [_narrowed(array, result.dtype) for array, result in pairs]
 
 
-def _weight_positions(workload: Workload) -> list[int]:
-    counts = [1 + sum(step.takes_operand for step in part.epilogue) for part in weighted(workload)]
-    return [1 + sum(counts[:position]) for position in range(len(counts))]
+def _narrowed(array: np.ndarray, dtype: str) -> np.ndarray:
+    rounds = array.dtype.kind == "f" and np.dtype(dtype).kind != "f"
+    return (np.rint(array) if rounds else array).astype(dtype)
 
 
 class OpTask(Task):
@@ -108,11 +106,11 @@ class OpTask(Task):
     ) -> None:
         super().__init__(implementation.name, [workload], target)
         self.implementation, self.workload, self.arrives = implementation, workload, arrives
-        self._computed = select.fusable(implementation, workload)
+        self._computed = operands.cut(workload, implementation.fuses)
 
     @property
     def flop(self) -> int:
-        return getattr(self.workload, "flops", 0)
+        return self.workload.flops
 
     @property
     def code_hash(self) -> str:
@@ -121,12 +119,12 @@ class OpTask(Task):
     def key(self, machine: str) -> Key:
         return store.key_of(machine, self.implementation, self.workload, self.arrives)
 
-    def kernel(self, knobs: Mapping[str, Any]) -> Kernel:
+    def kernel(self, knobs: Mapping[str, object]) -> Kernel:
         """The implementation with these knobs, on as much of the workload as it computes."""
         cfg = Config(targets.hardware(self.target), knobs)
         return Kernel(self.implementation, self._computed, cfg, self.arrives)
 
-    def instantiate(self, knobs: Mapping[str, Any]) -> Program:
+    def instantiate(self, knobs: Mapping[str, object]) -> Program:
         kernel = self.kernel(knobs)
         lanes = kernel.cfg.hardware.lanes
 
@@ -134,25 +132,26 @@ class OpTask(Task):
             """The lanes past the last channel hold NaN, so a kernel that mixes them in fails."""
             arranged = np.array(layouts.arrange(array, layout, lanes), order="C")
             if layout == layouts.BLOCKED and array.shape[1] % lanes:
-                arranged[:, -1, :, :, array.shape[1] % lanes :] = np.nan
+                arranged[:, -1, :, :, array.shape[1] % lanes :] = unwritten((), str(array.dtype))
             return arranged
 
         arguments = kernel.arguments(example(self._computed)[0], arrange)
-        arguments = [np.ascontiguousarray(each) for each in arguments]
+        arguments = [np.asarray(each, order="C") for each in arguments]
+        dtypes = (each.dtype for each in operands.results(self._computed))
+        outputs = list(map(unwritten, kernel.out_shapes, dtypes))
         return Program(
             kernel.cfg,
             kernel.define(arguments).lowered(),
-            [*arguments, unwritten(kernel.out_shape, "float32")],
-            outputs=[len(arguments)],
-            weights=_weight_positions(self._computed),
+            [*arguments, *outputs],
+            outputs=[len(arguments) + at for at in range(len(outputs))],
+            weights=kernel.weight_positions(len(arguments)),
             layouts=[kernel.layout, kernel.out_layout],
         )
 
     def check(self) -> Check:
-        exact = isinstance(self.workload, Relu) or getattr(self.workload, "mode", "") == "nearest"
-        tolerance = 0 if exact else 1e-4 if "winograd" in self.name.lower() else 1e-5
-        tolerance = _TF32_TOLERANCE if self.name.endswith("_tf32") else tolerance
-        return Check([example(self._computed)[1]], tolerance, self.kernel({}).out_layout)
+        own = self.implementation.tolerance
+        tolerance = self.workload.tolerance if own is None else own
+        return Check(example(self._computed)[1], tolerance, self.kernel({}).writes)
 
     def rivals(self) -> list[Task]:
         offered = registry.implementations(self.workload, self.target)
@@ -165,7 +164,7 @@ class OpTask(Task):
 class TemplateTask(Task):
     """A user's template, built as `tvm.compile` would build what it returns."""
 
-    def __init__(self, template: Template, args: Sequence[Any], target: Target) -> None:
+    def __init__(self, template: Template, args: Sequence[object], target: Target) -> None:
         super().__init__(template.name, args, target)
         self._template = template
 
@@ -176,7 +175,7 @@ class TemplateTask(Task):
     def key(self, machine: str) -> Key:
         return self._template.key(machine, self.args)
 
-    def _run(self, knobs: Mapping[str, Any]) -> tuple[Config, Any, list[te.Tensor]]:
+    def _run(self, knobs: Mapping[str, object]) -> tuple[Config, tirx.PrimFunc, list[te.Tensor]]:
         cfg = Config(targets.hardware(self.target), knobs)
         try:
             with self.target:
@@ -193,7 +192,7 @@ class TemplateTask(Task):
             "That is an s_tir.Schedule, and the tensors that te.create_prim_func was given.",
         )
 
-    def instantiate(self, knobs: Mapping[str, Any]) -> Program:
+    def instantiate(self, knobs: Mapping[str, object]) -> Program:
         cfg, func, tensors = self._run(knobs)
         return Program(cfg, func, *_arguments(tensors))
 
@@ -220,7 +219,7 @@ class TemplateTask(Task):
         return Check([np.asarray(each, np.float64) for each in expected], self._template.tolerance)
 
 
-def _are_tensors(tensors: Any) -> bool:
+def _are_tensors(tensors: object) -> TypeGuard[Sequence[te.Tensor]]:
     return isinstance(tensors, list | tuple) and all(isinstance(t, te.Tensor) for t in tensors)
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar, cast
 
 from tvm.target import Target
 
@@ -15,6 +15,7 @@ from tvm_ext.records import record, store
 from tvm_ext.records.fingerprint import fingerprint
 from tvm_ext.support.errors import Error
 
+_Made = TypeVar("_Made")
 _config: ContextVar[Config | None] = ContextVar("tvm_ext_config", default=None)
 
 
@@ -23,8 +24,8 @@ class Template:
     """What `template` was given."""
 
     name: str
-    function: Callable[..., Any]
-    reference: Callable[..., Any] | None
+    function: Callable[..., object]
+    reference: Callable[..., object] | None
     tolerance: float
 
     @functools.cached_property
@@ -32,7 +33,7 @@ class Template:
         """The fingerprint of the function."""
         return fingerprint(self.function)
 
-    def key(self, machine: str, args: Sequence[Any]) -> record.Key:
+    def key(self, machine: str, args: Sequence[object]) -> record.Key:
         """The key of this template's records for `args`."""
         try:
             return record.Key(machine, self.name, record.canonical(knobs.plain(tuple(args))), "{}")
@@ -42,7 +43,7 @@ class Template:
                 "Pass numbers, strings, and tuples of them; make the tensors within the template.",
             ) from None
 
-    def call(self, cfg: Config, args: Sequence[Any]) -> Any:
+    def call(self, cfg: Config, args: Sequence[object]) -> object:
         """Run the function with `cfg` as what `get_config` gives."""
         token = _config.set(cfg)
         try:
@@ -55,8 +56,8 @@ registered: dict[str, Template] = {}
 
 
 def template(
-    name: str, *, reference: Callable[..., Any] | None = None, tolerance: float = 1e-5
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    name: str, *, reference: Callable[..., object] | None = None, tolerance: float = 1e-5
+) -> Callable[[Callable[..., _Made]], Callable[..., _Made]]:
     """Decorate a function that returns `(schedule, tensors)`, so that it can be tuned as `name`.
 
     A candidate must agree, within `tolerance` of the largest value, with `reference` of the NumPy
@@ -66,20 +67,21 @@ def template(
     if not isinstance(name, str) or not name:
         raise Error("A template needs a name.", 'Write @autotvm.template("my/matmul").')
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Callable[..., _Made]) -> Callable[..., _Made]:
         registered[name] = made = Template(name, function, reference, tolerance)
 
         @functools.wraps(function)
-        def dispatch(*args: Any) -> Any:
+        def dispatch(*args: object) -> _Made:
             target = Target.current(allow_none=True) or targets.target("host")
-            return made.call(Config(targets.hardware(target), _best(made, target, args)), args)
+            cfg = Config(targets.hardware(target), _best(made, target, args))
+            return cast(_Made, made.call(cfg, args))
 
         return dispatch
 
     return decorate
 
 
-def _best(made: Template, target: Target, args: Sequence[Any]) -> dict[str, Any]:
+def _best(made: Template, target: Target, args: Sequence[object]) -> dict[str, object]:
     machine = record.machine(target)
     for source in store.in_force(machine):
         measured = {made.name: source.current(made.key(machine, args), made.code_hash)}

@@ -12,10 +12,8 @@ from tvm.target import Target
 from tvm_ext import targets, workloads
 from tvm_ext.autotvm.task_kinds import OpTask, Task
 from tvm_ext.autotvm.trials import Candidate, Trials, as_rematch
-from tvm_ext.bench import extras
+from tvm_ext.bench import extras, stock
 from tvm_ext.bench.sheet import Match, Row
-from tvm_ext.bench.stock import StockTask
-from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels import registry
 from tvm_ext.kernels.layouts import PLAIN
 from tvm_ext.passes.survey import survey
@@ -23,6 +21,7 @@ from tvm_ext.records import store
 from tvm_ext.records.record import Record
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, suggest
+from tvm_ext.workloads import operands
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,7 @@ class Subject:
 def layers_of(mod: tvm.IRModule, target: Target) -> list[Subject]:
     """A model's distinct layers, among neighbours that keep our own schedules."""
     sites = survey(mod, targets.target(target, libs=[], tf32=False), joins_chains=False)
-    parts = (part for site in sites for part in workloads.weighted(site.anchor.workload))
-    footprint = FLOAT_BYTES * sum(math.prod(part.weight_shape) for part in parts)
+    footprint = sum(operands.weight_bytes(site.anchor.workload) for site in sites)
     names = defaultdict(list)
     for site in sites:
         names[site.anchor.workload, site.arrives, site.wanted].append(site.anchor.name)
@@ -78,9 +76,15 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 def _contestants(subject: Subject, target: Target) -> list[Task]:
     """Ours by their plevels, then the libraries', then stock TVM."""
     offered = registry.implementations(subject.workload, target)
+    if not offered:
+        raise Error(
+            f"No implementation applies to {subject.workload.op} {subject.workload}.",
+            "Give other fields or another target, or load its strategy with --plugin.",
+        )
     offered.sort(key=lambda each: bool(each.library))
     tasks: list[Task] = [OpTask(it, subject.workload, target, subject.arrives) for it in offered]
-    tasks.append(StockTask(subject.workload, target))
+    if stock.has_form(subject.workload):
+        tasks.append(stock.StockTask(subject.workload, target))
     for task in tasks:
         task.footprint = subject.footprint
     return tasks
@@ -88,8 +92,12 @@ def _contestants(subject: Subject, target: Target) -> list[Task]:
 
 def _candidate(task: Task, machine: str) -> Candidate:
     """With the knobs that the records in force have for it."""
-    for source in store.in_force(machine) if isinstance(task, OpTask) else ():
-        measured = {task.name: source.current(task.key(machine), task.code_hash)}
+    if not isinstance(task, OpTask):
+        return Candidate(task, {})
+    for source in store.in_force(machine):
+        timed = store.timed_as(source, machine, [task.implementation], task.workload)
+        key = store.key_of(machine, task.implementation, timed, task.arrives)
+        measured = {task.name: source.current(key, task.code_hash)}
         for _, best in store.winners(measured).values():
             return Candidate(task, {} if best.is_default else best.knobs)
     return Candidate(task, {})
@@ -115,7 +123,7 @@ def _hold(
             rows.append(Row(task.name, totals, parts[0].costs))
     for name, reason in registry.declined(workload, trials.target).items():
         rows.append(Row(name, failure=f"declined: {reason}"))
-    flops = getattr(workload, "flops", 0)
-    moved = 0 if flops else FLOAT_BYTES * sum(map(math.prod, (workload.shape, workload.out_shape)))
-    match = Match(subject.title, str(workload), rows, flops, moved)
+    tensors = (*workloads.arguments(workload), *workloads.results(workload))
+    moved = 0 if workload.flops else sum(map(operands.size_in_bytes, tensors))
+    match = Match(subject.title, str(workload), rows, workload.flops, moved)
     return match, as_rematch([timed[task.name] for task in own])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from tvm import s_tir, te
@@ -14,19 +14,25 @@ from tvm_ext.autotvm.task_kinds import OpTask, Task
 from tvm_ext.kernels import epilogue, kernel, layouts, registry
 from tvm_ext.kernels.config import Config
 from tvm_ext.records.record import Key
-from tvm_ext.workloads.epilogue import TENSOR_STEPS
+from tvm_ext.workloads import Operand, operands
+from tvm_ext.workloads.base import DATA
+from tvm_ext.workloads.epilogue import TENSOR_STEPS, Epilogue
 
 
 class Extra(Task):
-    """A compute of tensors of `shapes`, under the generic schedule as it would be in a model."""
+    """A compute of `inputs`, under the generic schedule as it would be in a model."""
 
     code_hash = ""
 
     def __init__(
-        self, name: str, compute: Callable[..., Any], shapes: Sequence[Any], target: Target
+        self,
+        name: str,
+        compute: Callable[..., te.Tensor],
+        inputs: Sequence[Operand],
+        target: Target,
     ) -> None:
-        super().__init__(name, shapes, target)
-        self._compute = compute
+        super().__init__(name, [each.shape for each in inputs], target)
+        self._compute, self._inputs = compute, inputs
 
     def key(self, machine: str) -> Key:
         return Key(machine, self.name, "[]", "{}")
@@ -34,41 +40,45 @@ class Extra(Task):
     def check(self) -> Check:
         return Check([], 0)
 
-    def instantiate(self, knobs: Mapping[str, Any]) -> Program:
-        inputs = [te.placeholder(shape, name=f"in{at}") for at, shape in enumerate(self.args)]
+    def instantiate(self, knobs: Mapping[str, object]) -> Program:
+        inputs = [te.placeholder(each.shape, each.dtype, each.name) for each in self._inputs]
         tensors, cfg = [*inputs, self._compute(*inputs)], Config(targets.hardware(self.target))
         sch = s_tir.Schedule(te.create_prim_func(tensors))
         registry.fallback(self.target).schedule(cfg, None, sch)
-        arrays = [np.ones(tuple(map(int, each.shape)), "float32") for each in tensors]
+        arrays = [np.ones(tuple(map(int, each.shape)), str(each.dtype)) for each in tensors]
         return Program(cfg, kernel.lower(sch.mod["main"], cfg.hardware), arrays, outputs=[])
 
 
 def needed(task: OpTask, arrives: str, wanted: Collection[str]) -> Iterator[Extra]:
-    """For an input in the layout `arrives`, and a result that is read in those of `wanted`."""
-    workload, own = task.workload, task.kernel({})
-    if own.layout != arrives:
-        yield _conversion("input", workload.shape, arrives, own.layout, task.target)
-    for layout in sorted(set(wanted) - {own.out_layout}):
-        yield _conversion("output", workload.out_shape, own.out_layout, layout, task.target)
-    if left := getattr(workload, "epilogue", ())[len(getattr(own.workload, "epilogue", ())) :]:
-        yield _steps(left, workload.out_shape, task.target)
+    """For data in the layout `arrives`, and results that are read in those of `wanted`."""
+    own, results = task.kernel({}), operands.results(task.workload)
+    for at, each in enumerate(operands.arguments(own.workload)):
+        if each.role == DATA and len(each.shape) == 4 and own.layout != arrives:
+            yield _conversion(f"input {at}", each, arrives, own.layout, task.target)
+    for at, each in enumerate(results):
+        if each.role == DATA and len(each.shape) == 4:
+            for layout in sorted(set(wanted) - {own.out_layout}):
+                yield _conversion(f"output {at}", each, own.out_layout, layout, task.target)
+    if left := operands.steps(task.workload)[len(operands.steps(own.workload)) :]:
+        yield _steps(left, results[0], task.target)
 
 
-def _conversion(side: str, shape: Any, source: str, dest: str, target: Target) -> Extra:
+def _conversion(which: str, tensor: Operand, source: str, dest: str, target: Target) -> Extra:
     lanes = targets.hardware(target).lanes
     return Extra(
-        f"the {side} from {source} to {dest}",
-        lambda data: layouts.convert(data, shape, source, dest, lanes),
-        [layouts.physical_shape(shape, source, lanes)],
+        f"{which} from {source} to {dest}",
+        lambda data: layouts.convert(data, tensor.shape, source, dest, lanes),
+        [replace(tensor, shape=layouts.physical_shape(tensor.shape, source, lanes))],
         target,
     )
 
 
-def _steps(steps: Any, shape: tuple[int, ...], target: Target) -> Extra:
-    flat = (math.prod(shape),)
-    shapes = [flat if s.kind in TENSOR_STEPS else (1,) for s in steps if s.takes_operand]
+def _steps(steps: Epilogue, result: Operand, target: Target) -> Extra:
+    flat = (math.prod(result.shape),)
+    shapes = [flat, *(flat if s.kind in TENSOR_STEPS else (1,) for s in steps if s.takes_operand)]
+    inputs = [Operand(f"in{at}", shape, dtype=result.dtype) for at, shape in enumerate(shapes)]
 
-    def compute(data: te.Tensor, *operands: te.Tensor) -> te.Tensor:
-        return te.compute(flat, lambda at: epilogue.apply(steps, data[at], operands, [at], 0))
+    def compute(data: te.Tensor, *others: te.Tensor) -> te.Tensor:
+        return te.compute(flat, lambda at: epilogue.apply(steps, data[at], others, [at], 0))
 
-    return Extra(f"the last {len(steps)} steps", compute, [flat, *shapes], target)
+    return Extra(f"the last {len(steps)} steps", compute, inputs, target)

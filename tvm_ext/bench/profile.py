@@ -84,7 +84,7 @@ def measure(plan: Scheduled, inputs: Sequence[np.ndarray]) -> list[Timing]:
 
 
 def _flops(each: layer.Layer) -> int:
-    return getattr(each.workload, "flops", 0)
+    return each.workload.flops if each.workload else 0
 
 
 def table(timings: Sequence[Timing], peaks: Peaks) -> str:

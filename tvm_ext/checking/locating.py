@@ -60,9 +60,9 @@ def _stored(mod: tvm.IRModule, target: Target) -> dict[str, graph.Value]:
     for block in survey.fused(mod, target).get("main", []):
         computed = set(graph.in_order(block.roots))
         for var, value in block.values.items():
-            while value not in computed and value.op in ("transpose", "reshape"):
+            while value not in computed and isinstance(value.op, graph.Transpose | graph.Reshape):
                 value = value.inputs[0]
-            is_plain = value.shape is not None and value.dtype != "bfloat16"
+            is_plain = value.is_tensor and value.dtype != "bfloat16"
             if isinstance(var, relax.Var) and var.name in always and value in computed and is_plain:
                 found[var.name] = value
     return found
@@ -75,6 +75,6 @@ def _layers(value: graph.Value, agreeing: set[graph.Value]) -> set[str]:
         if (each := pending.pop()) not in seen:
             seen.add(each)
             pending += each.inputs
-            if each.op == "layer":
-                names.add(each.attrs.name)
+            if isinstance(each.op, graph.Anchor):
+                names.add(each.op.name)
     return names

@@ -34,9 +34,7 @@ def _output(flag: str, text: str) -> object:
 def bench(
     source: Annotated[
         str,
-        typer.Argument(
-            metavar="MODEL_OR_OP", help="A model, or conv2d, dense, softmax, relu or resize."
-        ),
+        typer.Argument(metavar="MODEL_OR_OP", help="A model, or an op such as conv2d or softmax."),
     ],
     fields: Annotated[
         list[str] | None,

@@ -2,25 +2,41 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from tvm import s_tir, te, tirx
 
+from tvm_ext import workloads
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import gpu_lowering, layouts, lowering
 from tvm_ext.kernels.config import Config
-from tvm_ext.kernels.registry import Implementation
-from tvm_ext.support.errors import Error, gist
-from tvm_ext.workloads import Chain, Step, Workload, weighted
-from tvm_ext.workloads.epilogue import TENSOR_STEPS
+from tvm_ext.kernels.registry import Implementation, Schedule
+from tvm_ext.support.errors import Error, blaming
+from tvm_ext.workloads import Operand, Workload
+from tvm_ext.workloads.base import CHANNEL, DATA, LIKE_OUTPUT, WEIGHT, Shape
+
+
+class Shaped(Protocol):
+    """A NumPy array, or whatever stands for a tensor."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> object: ...
+
+
+_Tensor = TypeVar("_Tensor")
+_Arranged = TypeVar("_Arranged", bound=Shaped)
 
 
 class Kernel:
     """Puts an implementation's arguments in the form that it declared, and builds its PrimFunc.
 
-    `arrives` is the layout of the input, which settles a declared layout of "any".
+    `arrives` is the layout of the first input, which settles a declared layout of "any".
     """
 
     def __init__(
@@ -34,93 +50,104 @@ class Kernel:
         self.workload = workload
         self.cfg = cfg
         self.layout, self.out_layout = implementation.layouts_for(arrives)
-        if len(workload.shape) != 4 and {self.layout, self.out_layout} != {layouts.PLAIN}:
+        #: The layout of each of the workload's arguments, and of each of its results.
+        self.reads, self.writes = implementation.operand_layouts(workload, arrives)
+        self._operands, self._results = workloads.arguments(workload), workloads.results(workload)
+        tensors = zip((*self._operands, *self._results), (*self.reads, *self.writes), strict=True)
+        if any(len(each.shape) != 4 and layout != layouts.PLAIN for each, layout in tensors):
             raise Error(f"{implementation.name} asks for a 4-D layout, but is given {workload}.")
-        lanes = cfg.hardware.lanes
-        self.out_shape = layouts.physical_shape(workload.out_shape, self.out_layout, lanes)
+        self.out_shapes = [
+            layouts.physical_shape(each.shape, layout, cfg.hardware.lanes)
+            for each, layout in zip(self._results, self.writes, strict=True)
+        ]
+
+    @property
+    def out_shape(self) -> Shape:
+        """The shape in memory of the first result."""
+        return self.out_shapes[0]
 
     def arguments(
         self,
-        plain: Sequence[Any],
-        arrange: Callable[[Any, str], Any],
-        contents: Callable[[Any], Any] = np.asarray,
-    ) -> list[Any]:
-        """The kernel's inputs, given the workload's: data, [weight], one operand for each step.
+        plain: Sequence[_Tensor],
+        arrange: Callable[[_Tensor, str], _Arranged],
+        contents: Callable[[_Tensor], Any] = np.asarray,
+    ) -> list[_Arranged | np.ndarray]:
+        """The kernel's inputs, given `workloads.arguments`. Tables follow the workload's own.
 
         `arrange(tensor, layout)` lays out the data and the operands that are shaped like the
         output. `contents(tensor)` gives any other as a NumPy array or a stand-in for one.
         """
-        parts, (data, *rest) = weighted(self.workload), plain
-        weights, operands = [], []
-        for part in parts:
-            weights.append(contents(rest.pop(0)))
-            steps = [step for step in part.epilogue if step.takes_operand]
-            operands.append([self._operand(step, rest.pop(0), arrange, contents) for step in steps])
+        found: list[Any] = []
+        for operand, layout, tensor in zip(self._operands, self.reads, plain, strict=True):
+            if operand.role in (DATA, LIKE_OUTPUT):
+                found.append(arrange(tensor, layout))
+            elif operand.role == CHANNEL and self.out_layout == layouts.BLOCKED:
+                found.append(layouts.pad_axis(contents(tensor), 0, self.cfg.hardware.lanes))
+            else:
+                found.append(contents(tensor))
         pack, tables = self.implementation.pack, self.implementation.tables
+        places = [at for at, each in enumerate(self._operands) if each.role == WEIGHT]
         with self._blaming("weight transform"):
-            if pack and isinstance(self.workload, Chain):
-                weights = pack(self.cfg, self.workload, weights)
-            elif pack and weights:
-                weights = [pack(self.cfg, self.workload, weights[0])]
+            if pack and len(places) == 1:
+                found[places[0]] = pack(self.cfg, self.workload, found[places[0]])
+            elif pack and places:
+                packed = pack(self.cfg, self.workload, [found[at] for at in places])
+                for at, weight in zip(places, packed, strict=True):
+                    found[at] = weight
             constants = list(tables(self.cfg, self.workload)) if tables else []
-        packed = [x for weight, own in zip(weights, operands, strict=True) for x in (weight, *own)]
-        return [arrange(data, self.layout), *packed[:1], *constants, *packed[1:]]
+        own = len(self.workload.inputs)
+        return [*found[:own], *constants, *found[own:]]
 
-    def _operand(
-        self, step: Step, operand: Any, arrange: Callable[..., Any], contents: Callable[..., Any]
-    ) -> Any:
-        if step.kind in TENSOR_STEPS:
-            return arrange(operand, self.out_layout)
-        if self.out_layout == layouts.BLOCKED:
-            return layouts.pad_axis(contents(operand), 0, self.cfg.hardware.lanes)
-        return contents(operand)
+    def weight_positions(self, count: int) -> list[int]:
+        """Where the weights are among the `count` inputs that `arguments` gave."""
+        own, tables = len(self.workload.inputs), count - len(self._operands)
+        places = (at for at, each in enumerate(self._operands) if each.role == WEIGHT)
+        return [at if at < own else at + tables for at in places]
 
     def numpy_arguments(self, plain: Sequence[np.ndarray]) -> list[np.ndarray]:
         """`arguments` for NumPy arrays."""
         lanes = self.cfg.hardware.lanes
         arrays = self.arguments(plain, lambda array, layout: layouts.arrange(array, layout, lanes))
-        return [np.ascontiguousarray(array) for array in arrays]
+        return [np.asarray(array, order="C") for array in arrays]
 
-    def define(self, arguments: Sequence[Any]) -> "Definition":
+    def define(self, arguments: Sequence[Shaped]) -> "Definition":
         """Run the compute on tensors of the shapes and dtypes of `arguments`."""
-        roles = ["data", "weight"] if weighted(self.workload) else ["data"]
-        roles += [f"operand{index}" for index in range(len(arguments) - len(roles))]
+        names = [each.name for each in self.workload.inputs]
+        names += [f"operand{index}" for index in range(len(arguments) - len(names))]
         inputs = [
-            te.placeholder(tuple(each.shape), str(each.dtype), name=role)
-            for each, role in zip(arguments, roles, strict=True)
+            te.placeholder(tuple(each.shape), str(each.dtype), name=name)
+            for each, name in zip(arguments, names, strict=True)
         ]
-        with self._blaming("compute"):
-            out = self.implementation.compute(self.cfg, self.workload, *inputs)
-            self._check(out)
-            used = _placeholders(out)
-            tensors = [*(used.get(tensor.op.name, tensor) for tensor in inputs), out]
+        with self._blaming("compute"), layouts.noting_views() as views:
+            outputs = self._checked(self.implementation.compute(self.cfg, self.workload, *inputs))
+            used = {views.get(each.op, each.op): each for each in _placeholders(outputs)}
+            tensors = [*(used.get(tensor.op, tensor) for tensor in inputs), *outputs]
             return Definition(self, tensors, [tuple(each.shape) for each in arguments])
 
-    def _check(self, out: Any) -> None:
-        name = self.implementation.name
-        if not isinstance(out, te.Tensor) or str(out.dtype) != "float32":
-            raise Error(f"The compute of {name} must return one float32 TE tensor.")
+    def _checked(self, made: object) -> list[te.Tensor]:
+        outputs = list(made) if isinstance(made, Sequence) else [made]
+        dtypes = [each.dtype for each in self._results]
+        if [isinstance(each, te.Tensor) and str(each.dtype) for each in outputs] != dtypes:
+            wanted = " and ".join(f"one {dtype} TE tensor" for dtype in dtypes)
+            raise Error(f"The compute of {self.implementation.name} must return {wanted}.")
+        for each in zip(outputs, self._results, self.out_shapes, self.writes, strict=True):
+            self._check_shape(*each)
+        return outputs
+
+    def _check_shape(self, out: te.Tensor, result: Operand, wanted: Shape, layout: str) -> None:
         shape = tuple(map(int, out.shape))
-        permuted = shape != self.out_shape and sorted(shape) == sorted(self.out_shape)
+        permuted = shape != wanted and sorted(shape) == sorted(wanted)
         # That is most likely a user's NHWC for NCHW. Our own views can look so by chance.
         mistaken = permuted and len(shape) == 4 and not self.implementation.is_builtin
-        if math.prod(shape) != math.prod(self.out_shape) or mistaken:
+        if math.prod(shape) != math.prod(wanted) or mistaken:
             raise Error(
-                f"The compute of {name} returns the shape {shape} for {self.workload}.",
-                f"In the layout {self.out_layout} it must be {self.out_shape}.",
+                f"The compute of {self.implementation.name} returns the shape {shape} for "
+                f"{self.workload}.",
+                f"In the layout {layout}, `{result.name}` must be {wanted}.",
             )
 
-    @contextlib.contextmanager
-    def _blaming(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except Error:
-            raise
-        except Exception as error:
-            raise Error(
-                f"The {part} of {self.implementation.name} failed on {self.workload}: "
-                f"{type(error).__name__}: {gist(error)}"
-            ) from error
+    def _blaming(self, part: str) -> contextlib.AbstractContextManager[None]:
+        return blaming(f"The {part} of {self.implementation.name} failed on {self.workload}")
 
 
 class Definition:
@@ -131,10 +158,10 @@ class Definition:
     ) -> None:
         self.kernel = kernel
         self.tensors = tensors
-        self.shapes = [*input_shapes, kernel.out_shape]
+        self.shapes = [*input_shapes, *kernel.out_shapes]
         self.prim_func: tirx.PrimFunc = te.create_prim_func(tensors)
 
-    def scheduled(self, replacement: Callable[..., Any] | None = None) -> tirx.PrimFunc:
+    def scheduled(self, replacement: Schedule | None = None) -> tirx.PrimFunc:
         """The PrimFunc under the implementation's schedule, or under a replacement for it."""
         kernel = self.kernel
         sch = s_tir.Schedule(self.prim_func)
@@ -142,27 +169,27 @@ class Definition:
             (replacement or kernel.implementation.schedule)(kernel.cfg, kernel.workload, sch)
         return sch.mod["main"]
 
-    def lowered(self, replacement: Callable[..., Any] | None = None) -> tirx.PrimFunc:
+    def lowered(self, replacement: Schedule | None = None) -> tirx.PrimFunc:
         """`scheduled`, ready for `tirx.build`, with arguments of `shapes`."""
         return lower(self.scheduled(replacement), self.kernel.cfg.hardware, self.shapes)
 
 
 def lower(
-    func: tirx.PrimFunc, hardware: Any, shapes: Sequence[tuple[int, ...]] | None = None
+    func: tirx.PrimFunc, hardware: Cpu | Gpu, shapes: Sequence[tuple[int, ...]] | None = None
 ) -> tirx.PrimFunc:
     """A scheduled function without its blocks, in the way that suits a `Cpu` or a `Gpu`."""
     return (gpu_lowering.lower if isinstance(hardware, Gpu) else lowering.lower)(func, shapes)
 
 
-def _placeholders(out: te.Tensor) -> dict[str, te.Tensor]:
-    """The placeholders that `out` reads, by name. `layouts.reshaped` keeps an argument's name."""
-    found, seen, pending = {}, set(), [out]
+def _placeholders(outputs: list[te.Tensor]) -> list[te.Tensor]:
+    """The placeholders that `outputs` read."""
+    found, seen, pending = [], set(), list(outputs)
     while pending:
         tensor = pending.pop()
         if tensor.op in seen:
             continue
         seen.add(tensor.op)
         if isinstance(tensor.op, te.PlaceholderOp):
-            found[tensor.op.name] = tensor
+            found.append(tensor)
         pending.extend(tensor.op.input_tensors)
     return found

@@ -1,6 +1,8 @@
 """How activations lie in memory."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 from tvm import te, tirx
@@ -16,6 +18,10 @@ ANY = "any"
 
 ALL = (PLAIN, CHANNELS_LAST, BLOCKED, ANY)
 
+#: For each placeholder that `reshaped` made, the one that it stands for.
+Views = dict[te.PlaceholderOp, te.PlaceholderOp]
+_views: ContextVar[Views] = ContextVar("tvm_ext_views")
+
 
 def physical_shape(shape: tuple[int, ...], layout: str, lanes: int) -> tuple[int, ...]:
     """The shape in memory of a tensor whose plain shape is `shape`."""
@@ -27,14 +33,14 @@ def physical_shape(shape: tuple[int, ...], layout: str, lanes: int) -> tuple[int
     return (batch, -(-channels // lanes), height, width, lanes)
 
 
-def pad_axis(array: Any, axis: int, multiple: int) -> Any:
+def pad_axis(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
     """`array` with zeros appended along `axis`, up to a multiple of `multiple`."""
     extra = -array.shape[axis] % multiple
     widths = [(0, extra if index == axis else 0) for index in range(len(array.shape))]
     return np.pad(array, widths) if extra else array
 
 
-def arrange(array: Any, layout: str, lanes: int) -> Any:
+def arrange(array: np.ndarray, layout: str, lanes: int) -> np.ndarray:
     """A plain array in `layout`."""
     if layout == PLAIN:
         return array
@@ -59,12 +65,12 @@ def convert(
 ) -> te.Tensor:
     """`data`, whose plain shape is `shape`, moved from one layout to another."""
 
-    def read(batch: Any, channel: Any, row: Any, col: Any) -> Any:
+    def read(batch: tirx.Expr, channel: tirx.Expr, row: tirx.Expr, col: tirx.Expr) -> tirx.Expr:
         if source == BLOCKED:
             return data[batch, channel // lanes, row, col, channel % lanes]
         return data[batch, channel, row, col] if source == PLAIN else data[batch, row, col, channel]
 
-    def element(*at: Any) -> Any:
+    def element(*at: tirx.Expr) -> tirx.Expr:
         if dest == BLOCKED:
             batch, block, row, col, lane = at
             return read(batch, te.min(block * lanes + lane, shape[1] - 1), row, col)
@@ -79,15 +85,29 @@ def reshaped(tensor: te.Tensor, shape: tuple[int, ...]) -> te.Tensor:
     A compute that calls this must not use `tensor` itself too. It may likewise return its result
     under any shape that has the same order in memory.
     """
-    return te.placeholder(shape, tensor.dtype, name=tensor.op.name)
+    view, views = te.placeholder(shape, tensor.dtype, name=tensor.op.name), _views.get({})
+    views[view.op] = views.get(tensor.op, tensor.op)
+    return view
 
 
-def pad_blocked(data: te.Tensor, shape: tuple[int, ...], widths: Any) -> te.Tensor:
+@contextlib.contextmanager
+def noting_views() -> Iterator[Views]:
+    """Gives the views that `reshaped` makes within this block."""
+    token = _views.set({})
+    try:
+        yield _views.get()
+    finally:
+        _views.reset(token)
+
+
+def pad_blocked(
+    data: te.Tensor, shape: tuple[int, ...], widths: Sequence[tuple[int, int]]
+) -> te.Tensor:
     """Blocked `data`, of the plain `shape`, in a border of zeros that adds no leading channel."""
     lanes = int(data.shape[4])
     padded = tuple(size + sum(width) for size, width in zip(shape, widths, strict=True))
 
-    def element(*at: Any) -> Any:
+    def element(*at: tirx.Expr) -> tirx.Expr:
         *outer, lane = at
         source = [index - before for index, (before, _) in zip(outer, widths, strict=True)]
         inside = [tirx.all(i >= 0, i < size) for i, size in zip(source, data.shape, strict=False)]

@@ -1,17 +1,20 @@
 """A user's wishes for single layers: a pinned implementation, or a schedule of their own."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any
+from typing import TypeVar
 
 from tvm_ext.kernels.layer import Layer
+from tvm_ext.kernels.registry import Schedule
 from tvm_ext.support.errors import Error, suggest
 
-_NONE: Mapping[str, Any] = MappingProxyType({})
-pins: ContextVar[Mapping[str, str]] = ContextVar("tvm_ext_pins", default=_NONE)
-schedules: ContextVar[Mapping[str, Any]] = ContextVar("tvm_ext_schedules", default=_NONE)
+_Wish = TypeVar("_Wish")
+pins: ContextVar[Mapping[str, str]] = ContextVar("tvm_ext_pins", default=MappingProxyType({}))
+schedules: ContextVar[Mapping[str, Schedule]] = ContextVar(
+    "tvm_ext_schedules", default=MappingProxyType({})
+)
 
 
 def pin(layer: Layer | str, implementation: str) -> contextlib.AbstractContextManager[None]:
@@ -22,7 +25,7 @@ def pin(layer: Layer | str, implementation: str) -> contextlib.AbstractContextMa
 
 
 def replace_schedule(
-    layer: Layer | str, schedule: Callable[..., Any]
+    layer: Layer | str, schedule: Schedule
 ) -> contextlib.AbstractContextManager[None]:
     """Within this block, `layer` keeps its compute and gets `schedule(cfg, workload, sch)`."""
     if not callable(schedule):
@@ -49,7 +52,7 @@ def _name_of(layer: Layer | str) -> str:
 
 
 @contextlib.contextmanager
-def _setting(table: ContextVar[Mapping[str, Any]], name: str, value: Any) -> Iterator[None]:
+def _setting(table: ContextVar[Mapping[str, _Wish]], name: str, value: _Wish) -> Iterator[None]:
     token = table.set({**table.get(), name: value})
     try:
         yield

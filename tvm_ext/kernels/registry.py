@@ -4,30 +4,40 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import numpy as np
+from tvm import s_tir, te, tirx
 from tvm.target import Target
 
-from tvm_ext import targets
+from tvm_ext import targets, workloads
 from tvm_ext.hardware import libraries
 from tvm_ext.hardware.cpus import PRESETS
 from tvm_ext.kernels import layouts
+from tvm_ext.kernels.config import Config
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.workloads import OPS, Workload
+from tvm_ext.workloads import Workload, base, operands
 from tvm_ext.workloads.epilogue import ALL_STEPS
+
+# Each takes its own class of workload, and as many tensors as that has.
+Compute = Callable[..., te.Tensor | Sequence[te.Tensor]]
+Schedule = Callable[[Config, Any, s_tir.Schedule], object]
+Pack = Callable[..., np.ndarray | Sequence[np.ndarray]]
+Tables = Callable[[Config, Any], Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Implementation:
     """One way to compute a workload. `OpStrategy.add_implementation` explains the fields."""
 
-    compute: Callable[..., Any]
-    schedule: Callable[..., Any]
+    compute: Compute
+    schedule: Schedule
     name: str
     plevel: int
     layout: str
     out_layout: str
-    pack: Callable[..., Any] | None
-    tables: Callable[..., Sequence[Any]] | None
+    pack: Pack | None
+    tables: Tables | None
     fuses: frozenset[str]
+    tolerance: float | None = None
     #: The name in `libs` that switched it on, if one did.
     library: str = ""
     #: Whether one of this package's own strategies offered it.
@@ -50,6 +60,16 @@ class Implementation:
         )
         return reads, writes
 
+    def operand_layouts(self, workload: Workload, arrives: str) -> tuple[list[str], list[str]]:
+        """The layout of each of the workload's arguments, and of each of its results."""
+        reads, writes = self.layouts_for(arrives)
+        by_role = {base.DATA: reads, base.LIKE_OUTPUT: writes}
+        roles = (each.role for each in workloads.results(workload))
+        return (
+            [by_role.get(each.role, layouts.PLAIN) for each in workloads.arguments(workload)],
+            [writes if role == base.DATA else layouts.PLAIN for role in roles],
+        )
+
 
 @dataclass(frozen=True)
 class Fallback:
@@ -59,9 +79,9 @@ class Fallback:
     to use in place of TVM's own, or None to decline.
     """
 
-    applies: Callable[[Any], bool]
-    schedule: Callable[..., Any]
-    operators: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    applies: Callable[[tirx.PrimFunc], bool]
+    schedule: Schedule
+    operators: Mapping[str, Callable[..., tirx.PrimFunc | None]] = field(default_factory=dict)
 
 
 class OpStrategy:
@@ -77,25 +97,29 @@ class OpStrategy:
 
     def add_implementation(
         self,
-        compute: Callable[..., Any],
-        schedule: Callable[..., Any],
+        compute: Compute,
+        schedule: Schedule,
         name: str = "default",
         plevel: int = 10,
         *,
         layout: str = layouts.PLAIN,
         out_layout: str | None = None,
-        pack: Callable[..., Any] | None = None,
-        tables: Callable[..., Sequence[Any]] | None = None,
+        pack: Pack | None = None,
+        tables: Tables | None = None,
         fuses: Iterable[str] = (),
+        tolerance: float | None = None,
     ) -> None:
         """Offer an implementation. Unless a pin or a record says otherwise, the top plevel wins.
 
-        `compute(cfg, workload, data, [weight], *tables, *operands)` returns a TE tensor, and
-        `schedule(cfg, workload, sch)` works on its `s_tir.Schedule`. `layout` is the input's, and
-        also the output's unless `out_layout` is given. `pack(cfg, workload, weight)` rearranges
-        the weights, and `tables(cfg, workload)` makes further constants, both in NumPy. `fuses`
-        names the epilogue steps that `compute` applies; the passes supply the others.
+        `compute(cfg, workload, *inputs, *tables, *operands)` returns a TE tensor for each output,
+        and `schedule(cfg, workload, sch)` works on its `s_tir.Schedule`. `layout` is the data's,
+        and also the outputs' unless `out_layout` is given. `pack(cfg, workload, weight)` rearranges
+        the weight, or the list of several, and `tables(cfg, workload)` makes further constants,
+        both in NumPy. `fuses` names the epilogue steps that `compute` applies, or is "all"; the
+        passes supply the others. `tolerance` takes the place of the workload's.
         """
+        if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+            raise Error(f"{name} has the tolerance {tolerance!r}.", "Give a number, such as 1e-4.")
         if not callable(compute) or not callable(schedule):
             raise Error(f"The compute and the schedule of {name} must be functions.")
         out_layout = out_layout or layout
@@ -104,45 +128,77 @@ class OpStrategy:
                 raise Error(
                     f"{name} has the unknown layout {given!r}.", suggest(given, layouts.ALL)
                 )
-        steps = frozenset([fuses] if isinstance(fuses, str) else fuses)
+        steps = ALL_STEPS if fuses == "all" else _names(fuses)
         for step in sorted(steps - ALL_STEPS):
             raise Error(
                 f"{name} fuses the unknown step {step!r}.", suggest(step, sorted(ALL_STEPS))
             )
-        self.implementations.append(
-            Implementation(compute, schedule, name, plevel, layout, out_layout, pack, tables, steps)
-        )
+        forms = (layout, out_layout, pack, tables, steps, tolerance)
+        self.implementations.append(Implementation(compute, schedule, name, plevel, *forms))
 
 
 StrategyFunction = Callable[[Any, Target], OpStrategy | None]
 _Function = TypeVar("_Function", bound=StrategyFunction)
 
-_strategies: list[tuple[str, frozenset[str], StrategyFunction]] = []
+
+@dataclass(frozen=True)
+class _Entry:
+    op: str
+    kind: type[Workload]
+    keys: frozenset[str]
+    dtypes: frozenset[str]
+    function: StrategyFunction
+
+    @property
+    def ships(self) -> bool:
+        return str(getattr(self.function, "__module__", "")).startswith("tvm_ext.strategies.")
+
+
+_strategies: list[_Entry] = []
+_never_declining: set[StrategyFunction] = set()
 
 
 def register_strategy(
-    op: str, target: str | Iterable[str] = "cpu"
+    op: str | type[Workload],
+    target: str | Iterable[str] = "cpu",
+    *,
+    dtypes: str | Iterable[str] = ("float32",),
 ) -> Callable[[_Function], _Function]:
     """Decorate a function `(workload, target)` that returns an `OpStrategy`, or None to decline.
 
+    `op` is a workload's class, or its name, which stands for the newest class that has it now.
     `target` is one or more keys: "cpu", "x86", "arm", an architecture, a description's name, or
     one of the TVM target's own; or "lib:NAME", for targets with NAME in their `libs`. Every
     strategy that matches contributes; of two implementations with one name, the later stands.
     """
-    if op not in OPS:
-        raise Error(f"There is no strategy for the op {op!r}.", suggest(str(op), OPS))
-    wanted = frozenset([target] if isinstance(target, str) else target)
+    name = op if isinstance(op, str) else getattr(op, "op", "")
+    kinds = [kind for kind in base.classes(name) if op in (name, kind)]
+    if not kinds:
+        raise Error(f"There is no strategy for the op {op!r}.", suggest(str(op), base.ops()))
+    wanted, types = _names(target), _names(dtypes)
     if not all(isinstance(key, str) for key in wanted) or "host" in wanted:
         raise Error(
             f"{target!r} is not a target key.", suggest("", ["cpu", "x86", "arm", *PRESETS])
         )
+    for dtype in types - base.DTYPES:
+        raise Error(f"A strategy cannot take {dtype!r}.", suggest(str(dtype), sorted(base.DTYPES)))
 
     def register(function: _Function) -> _Function:
-        _strategies.append((op, wanted, function))
+        _strategies.append(_Entry(name, kinds[0], wanted, types, function))
         libraries.declared.update(filter(None, map(_library, wanted)))
         return function
 
     return register
+
+
+def never_declines(function: _Function) -> _Function:
+    """Mark a strategy that offers something for every workload, so `applies` need not run it."""
+    _never_declining.add(function)
+    return function
+
+
+def _names(given: str | Iterable[str]) -> frozenset[str]:
+    return frozenset([given] if isinstance(given, str) else given)
 
 
 _fallbacks: dict[str, Fallback] = {}
@@ -158,12 +214,21 @@ def fallback(target: Target) -> Fallback:
     return _fallbacks[target.kind.name]
 
 
-def implementations(workload: Workload, target: Target) -> list[Implementation]:
+def implementations(
+    workload: Workload, target: Target, *, users_only: bool = False
+) -> list[Implementation]:
     """Every implementation that applies, by falling plevel and then by name."""
     found: dict[str, Implementation] = {}
-    for strategy in _matching(workload, target):
+    for strategy in _matching(workload, target, users_only):
         found |= {each.name: each for each in strategy.implementations}
     return sorted(found.values(), key=lambda each: (-each.plevel, each.name))
+
+
+def applies(workload: Workload, target: Target) -> bool:
+    """Whether any implementation applies."""
+    if any(entry.function in _never_declining for entry in _entries(workload, target)):
+        return True
+    return any(strategy.implementations for strategy in _matching(workload, target))
 
 
 def declined(workload: Workload, target: Target) -> dict[str, str]:
@@ -171,25 +236,29 @@ def declined(workload: Workload, target: Target) -> dict[str, str]:
     return {k: v for strategy in _matching(workload, target) for k, v in strategy.declined.items()}
 
 
-def _matching(workload: Workload, target: Target) -> Iterator[OpStrategy]:
-    keys = targets.keys(target)
-    for op, wanted, function in _strategies:
-        if op != workload.op or not wanted & keys:
+def _entries(workload: Workload, target: Target) -> list[_Entry]:
+    keys, dtypes = targets.keys(target), {link.dtype for link in operands.links(workload)}
+    own = (it for it in _strategies if it.op == workload.op and it.kind is type(workload))
+    return [entry for entry in own if entry.keys & keys and dtypes <= entry.dtypes]
+
+
+def _matching(workload: Workload, target: Target, users_only: bool = False) -> Iterator[OpStrategy]:
+    for entry in _entries(workload, target):
+        if users_only and entry.ships:
             continue
-        strategy = function(workload, target)
+        strategy = entry.function(workload, target)
         if strategy is None:
             continue
         if not isinstance(strategy, OpStrategy):
             raise Error(
-                f"The strategy {function.__name__} returned {type(strategy).__name__}.",
+                f"The strategy {entry.function.__name__} returned {type(strategy).__name__}.",
                 "Return an OpStrategy, or None to decline.",
             )
-        library = min(map(_library, wanted & keys))
-        ships = str(getattr(function, "__module__", "")).startswith("tvm_ext.strategies.")
+        library = min(map(_library, entry.keys & targets.keys(target)))
         marked = OpStrategy()
         marked.declined = strategy.declined
         marked.implementations = [
-            replace(each, library=library, ships=ships) for each in strategy.implementations
+            replace(each, library=library, ships=entry.ships) for each in strategy.implementations
         ]
         yield marked
 

@@ -40,7 +40,7 @@ def noted(func: tirx.PrimFunc, **content: Any) -> tirx.PrimFunc:
     return func.with_attr(ATTR, json.dumps(note, separators=(",", ":")))
 
 
-def read(func: Any) -> dict[str, Any]:
+def read(func: tvm.ir.BaseFunc) -> dict[str, Any]:
     """The note of `func`, or nothing if it has none that still holds."""
     if not isinstance(func, tirx.PrimFunc) or ATTR not in func.attrs:
         return {}
@@ -51,7 +51,7 @@ def read(func: Any) -> dict[str, Any]:
 def record_workload(
     builder: relax.BlockBuilder, call: relax.Call, workload: workloads.Workload
 ) -> None:
-    """Note that the `call_tir` computes `workload` of its first argument."""
+    """Note that the `call_tir` computes `workload` of its first arguments."""
     callee = call.args[0]
     func = builder.get()[callee].with_attr("op_pattern", OPAQUE_PATTERN)
     builder.update_func(callee, noted(func, workload=workloads.to_json(workload)))
@@ -108,7 +108,9 @@ def decode_call(step: Sequence[Any], known: Sequence[relax.Expr]) -> relax.Call:
     return relax.Call(tvm.ir.Op.get(name), decode(args), attrs)
 
 
-def replay(note: dict[str, Any], inputs: Sequence[relax.Expr], emit: Callable[..., Any]) -> Any:
+def replay(
+    note: dict[str, Any], inputs: Sequence[relax.Expr], emit: Callable[[relax.Call], relax.Expr]
+) -> relax.Expr:
     """Emit a note's steps on `inputs`, and return the result."""
     known = list(inputs)
     for step in note["steps"]:

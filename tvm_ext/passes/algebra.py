@@ -6,63 +6,62 @@ transpose back, so that an NHWC model becomes an NCHW one with a transpose at ea
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value, constant
-from tvm_ext.workloads import Step
+from tvm_ext.passes.graph import (
+    TO_NCHW,
+    TO_NHWC,
+    Concat,
+    Elementwise,
+    Pad,
+    Reshape,
+    Transpose,
+    Value,
+    constant,
+)
+from tvm_ext.workloads.epilogue import KINDS, Step
 
 #: Relax's float operators that treat each element alone and take no attributes.
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
+ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "subtract": np.subtract,
-    "multiply": np.multiply,
     "divide": np.divide,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "power": np.power,
-    "negative": np.negative,
-    "abs": np.abs,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "square": np.square,
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "floor": np.floor,
-    "ceil": np.ceil,
+    **{kind.operator: kind.reference for kind in KINDS.values() if kind.operator},
 }
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
     """`value` under another shape."""
     shape = tuple(shape)
-    if value.op == "reshape":
+    if isinstance(value.op, Reshape):
         value = value.inputs[0]
     if value.shape == shape:
         return value
     if value.array is not None:
         return constant(value.array.reshape(shape))
-    return Value("reshape", [value], None, shape, value.dtype)
+    return Value(Reshape(), [value], shape, value.dtype)
 
 
 def transpose(value: Value, axes: Sequence[int]) -> Value:
     """`value` with its axes in another order."""
-    if value.op == "transpose":
-        value, axes = value.inputs[0], [value.attrs[axis] for axis in axes]
+    if isinstance(value.op, Transpose):
+        inner = value.op.axes
+        value, axes = value.inputs[0], [inner[axis] for axis in axes]
     axes = tuple(axes)
     if axes == tuple(range(len(axes))):
         return value
     if value.array is not None:
         return constant(value.array.transpose(axes))
     shape = tuple(value.shape[axis] for axis in axes)
-    return Value("transpose", [value], axes, shape, value.dtype)
+    return Value(Transpose(axes), [value], shape, value.dtype)
 
 
 def is_nhwc(value: Value) -> bool:
     """Whether `value` is an NCHW value seen as NHWC."""
-    return value.op == "transpose" and value.attrs == TO_NHWC
+    return value.op == Transpose(TO_NHWC)
 
 
 def in_nchw(inputs: Sequence[Value], build: Callable[..., Value]) -> Value:
@@ -96,8 +95,8 @@ def elementwise(name: str, *inputs: Value) -> Value:
         return in_nchw(inputs, lambda *turned: elementwise(name, *turned))
     if name in ("add", "multiply", "maximum", "minimum") and inputs[0].array is not None:
         inputs = inputs[::-1]
-    plain = Value("elementwise", list(inputs), name, shape)
-    simpler = _activation(plain)
+    plain = Value(Elementwise(name), list(inputs), shape, inputs[0].dtype)
+    simpler = _activation(name, plain)
     return simpler if simpler and simpler.shape == shape else plain
 
 
@@ -106,21 +105,22 @@ def step(kind: str, data: Value, *params: float, operand: Value | None = None) -
     inputs = [data] if operand is None else [data, operand]
     if is_nhwc(data):
         return in_nchw(inputs, lambda x, slope=None: step(kind, x, *params, operand=slope))
-    if kind == "clip" and _is_step(data, "clip"):
-        low, high = (min(max(bound, params[0]), params[1]) for bound in data.attrs.params)
+    if kind == "clip" and (inner := _step_of(data, "clip")):
+        low, high = (min(max(bound, params[0]), params[1]) for bound in inner.params)
         inputs, params = [data.inputs[0]], (low, high)
-    return Value("step", inputs, Step(kind, params), data.shape)
+    return Value(Step(kind, params), inputs, data.shape, data.dtype)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
     """`parts` joined along a non-negative axis."""
-    if all(each.array is not None for each in parts):
-        return constant(np.concatenate([each.attrs for each in parts], axis))
+    arrays = [each.array for each in parts if each.array is not None]
+    if len(arrays) == len(parts):
+        return constant(np.concatenate(arrays, axis))
     if any(map(is_nhwc, parts)):
         return in_nchw(parts, lambda *turned: concat(turned, TO_NHWC[axis]))
     shape = list(parts[0].shape)
     shape[axis] = sum(each.shape[axis] for each in parts)
-    return Value("concat", list(parts), axis, tuple(shape), parts[0].dtype)
+    return Value(Concat(axis), list(parts), tuple(shape), parts[0].dtype)
 
 
 def pad(value: Value, widths: Sequence[tuple[int, int]]) -> Value:
@@ -132,14 +132,14 @@ def pad(value: Value, widths: Sequence[tuple[int, int]]) -> Value:
     if is_nhwc(value):
         return in_nchw([value], lambda x: pad(x, [widths[axis] for axis in TO_NCHW]))
     shape = tuple(size + sum(width) for size, width in zip(value.shape, widths, strict=True))
-    return Value("pad", [value], tuple(widths), shape, value.dtype)
+    return Value(Pad(tuple(widths)), [value], shape, value.dtype)
 
 
 def split_spatial_pad(value: Value) -> tuple[Value, tuple[int, ...]]:
     """An NCHW value without its explicit border, and that as (top, left, bottom, right)."""
-    padded = value.inputs[0] if value.op == "transpose" and value.attrs == TO_NCHW else value
-    if padded.op == "pad":
-        widths = padded.attrs if padded is value else [padded.attrs[axis] for axis in TO_NCHW]
+    padded = value.inputs[0] if value.op == Transpose(TO_NCHW) else value
+    if isinstance(padded.op, Pad):
+        widths = [padded.op.widths[axis] for axis in (range(4) if padded is value else TO_NCHW)]
         if not np.any(widths[:2]):
             inner = padded.inputs[0] if padded is value else transpose(padded.inputs[0], TO_NCHW)
             (top, bottom), (left, right) = widths[2:]
@@ -147,24 +147,26 @@ def split_spatial_pad(value: Value) -> tuple[Value, tuple[int, ...]]:
     return value, (0, 0, 0, 0)
 
 
-def _is_step(value: Value, kind: str) -> bool:
-    return value.op == "step" and value.attrs.kind == kind
+def _step_of(value: Value, kind: str) -> Step | None:
+    return value.op if isinstance(value.op, Step) and value.op.kind == kind else None
 
 
-def _activation(value: Value) -> Value | None:
-    """The activation that `value` spells out in arithmetic, if it does."""
-    name, inputs = value.attrs, value.inputs
+def _activation(name: str, value: Value) -> Value | None:
+    """The activation that `value` is, or spells out in arithmetic."""
+    inputs = value.inputs
+    if name in ("sigmoid", "nn.silu"):
+        return step(name.removeprefix("nn."), inputs[0])
     bound = scalar(inputs[-1])
     if name in ("maximum", "minimum") and bound is not None and not math.isnan(bound):
         limits = (bound, math.inf) if name == "maximum" else (-math.inf, bound)
         return step("clip", inputs[0], *limits)
     base, scale, shift = _affine(value)
-    if _is_step(base, "hard_swish") and shift == 0 and _close(scale, 1):
+    if _step_of(base, "hard_swish") and shift == 0 and _close(scale, 1):
         return base
     if name != "multiply":
         return None
     for x, gate in (inputs, inputs[::-1]):
-        if _is_step(gate, "sigmoid") and gate.inputs[0] is x:
+        if _step_of(gate, "sigmoid") and gate.inputs[0] is x:
             return step("silu", x)
         if (gain := _hard_sigmoid_gain(gate, x)) is not None:
             swish = step("hard_swish", x)
@@ -175,11 +177,11 @@ def _activation(value: Value) -> Value | None:
 def _affine(value: Value) -> tuple[Value, float, float]:
     """`value` as base * scale + shift, for the arithmetic with numbers that it ends in."""
     scale, shift = 1.0, 0.0
-    while value.op == "elementwise" and (number := scalar(value.inputs[-1])):
-        if value.attrs in ("add", "subtract"):
-            shift += scale * (number if value.attrs == "add" else -number)
-        elif value.attrs in ("multiply", "divide"):
-            scale *= number if value.attrs == "multiply" else 1 / number
+    while isinstance(value.op, Elementwise) and (number := scalar(value.inputs[-1])):
+        if value.op.name in ("add", "subtract"):
+            shift += scale * (number if value.op.name == "add" else -number)
+        elif value.op.name in ("multiply", "divide"):
+            scale *= number if value.op.name == "multiply" else 1 / number
         else:
             break
         value = value.inputs[0]
@@ -189,9 +191,9 @@ def _affine(value: Value) -> tuple[Value, float, float]:
 def _hard_sigmoid_gain(gate: Value, x: Value) -> float | None:
     """g, if `gate` is g * clip(x / 6 + 1 / 2, 0, 1)."""
     clipped, gain, offset = _affine(gate)
-    if offset or not _is_step(clipped, "clip"):
+    if offset or not (clip := _step_of(clipped, "clip")):
         return None
-    (low, high), (base, slope, shift) = clipped.attrs.params, _affine(clipped.inputs[0])
+    (low, high), (base, slope, shift) = clip.params, _affine(clipped.inputs[0])
     x_base, x_slope, x_shift = _affine(x)
     if base is not x_base or low != 0 or not x_slope:
         return None

@@ -2,18 +2,18 @@
 
 from collections import ChainMap, defaultdict
 from collections.abc import Collection
-from typing import Any
 
 import tvm
 from tvm import relax
 
+from tvm_ext.kernels.layer import Copy
 from tvm_ext.passes.placement import size_in_bytes
 from tvm_ext.support.relax_utils import op_name, tensor_types
 
 #: On a function: the positions of the parameters that may be passed in the host's memory.
 HOST_INPUTS = "tvm_ext.host_inputs"
 #: For a kernel's name and the number of its call, the copies just before it and just after it.
-Copies = dict[tuple[str, int], list[dict[str, Any]]]
+Copies = dict[tuple[str, int], list[Copy]]
 
 
 def insert(
@@ -24,21 +24,23 @@ def insert(
     for var, func in sorted(mod.functions.items(), key=lambda item: item[0].name_hint):
         if isinstance(func, relax.Function):
             mod[var] = rewriter.function(func, open_ends and var.name_hint == "main")
-    return relax.transform.Normalize()(mod), rewriter.copies
+    copies = {call: [copy for _, copy in notes] for call, notes in rewriter.copies.items()}
+    return relax.transform.Normalize()(mod), copies
 
 
 class _Rewriter:
     def __init__(self, on_host: Collection[str]) -> None:
         self.on_host = on_host
-        self.copies: Copies = defaultdict(list)
+        #: Each copy with the variable that it is of.
+        self.copies: dict[tuple[str, int], list[tuple[relax.Var, Copy]]] = defaultdict(list)
         self.calls: dict[str, int] = defaultdict(int)
         #: The variables in the host's memory, and the reshapes and tuples, which copy nothing.
         self.hosted: set[relax.Var] = set()
-        self.views: dict[relax.Var, Any] = {}
-        self.moved: ChainMap[Any, relax.Var] = ChainMap()
-        self.used_on_device: set[Any] = set()
+        self.views: dict[relax.Var, relax.Expr] = {}
+        self.moved: ChainMap[relax.Expr, relax.Var] = ChainMap()
+        self.used_on_device: set[relax.Expr] = set()
         self.emitted: list[relax.Binding] = []
-        self.pending: list[tuple[Any, dict[str, Any]]] = []
+        self.pending: list[tuple[relax.Var, str]] = []
         self.latest = ("", 0)
 
     def function(self, func: relax.Function, open_ends: bool) -> relax.Function:
@@ -47,7 +49,7 @@ class _Rewriter:
         inputs = [param for param, is_free in zip(func.params, free, strict=True) if is_free]
         self.note(self.latest, "after")
         for notes in self.copies.values():
-            notes[:] = [each for each in notes if each.pop("of", None) not in set(inputs)]
+            notes[:] = [(of, copy) for of, copy in notes if of not in set(inputs)]
         new = relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
         return new.with_attr(HOST_INPUTS, [at for at, is_free in enumerate(free) if is_free])
 
@@ -94,10 +96,10 @@ class _Rewriter:
         self.emitted.append(relax.VarBinding(var, value))
 
     def note(self, call: tuple[str, int], when: str) -> None:
-        self.copies[call] += [{**copy, "when": when, "of": of} for of, copy in self.pending]
+        self.copies[call] += [(of, Copy(to, size_in_bytes(of.ty), when)) for of, to in self.pending]
         self.pending = []
 
-    def host_call(self, call: relax.Call, result: Any) -> relax.Call:
+    def host_call(self, call: relax.Call, result: relax.Type) -> relax.Call:
         inputs = [self.to_host(each) for each in call.args[1].fields]
         if op_name(call) == "relax.call_tir_inplace":
             args = [call.args[0], relax.Tuple(inputs), *call.args[2:]]
@@ -111,31 +113,31 @@ class _Rewriter:
         arguments = relax.Tuple([*inputs, *outputs])
         return relax.call_tir_inplace(call.args[0], arguments, positions, types, *call.args[2:])
 
-    def emit(self, value: relax.Expr, ty: Any) -> relax.Var:
+    def emit(self, value: relax.Expr, ty: relax.Type) -> relax.Var:
         var = relax.Var("moved", ty)
         self.emitted.append(relax.VarBinding(var, value))
         return var
 
-    def packed(self, name: str, ty: Any, *args: Any) -> relax.Var:
+    def packed(self, name: str, ty: relax.Type, *args: relax.Expr) -> relax.Var:
         return self.emit(relax.call_pure_packed(f"tvm_ext.{name}", *args, ty_args=ty), ty)
 
-    def sources(self, expr: Any) -> set[Any]:
+    def sources(self, expr: relax.Expr) -> set[relax.Expr]:
         """The variables whose memory `expr` shares."""
         found = set()
         for var in relax.analysis.free_vars(expr):
             found |= self.sources(self.views[var]) if var in self.views else {var}
         return found
 
-    def to_host(self, expr: Any) -> Any:
+    def to_host(self, expr: relax.Expr) -> relax.Expr:
         return self.across(expr, "host")
 
-    def to_device(self, expr: Any) -> Any:
+    def to_device(self, expr: relax.Expr) -> relax.Expr:
         self.used_on_device |= self.sources(expr)
         return self.across(expr, "device") if self.sources(expr) & self.hosted else expr
 
-    def across(self, expr: Any, side: str) -> Any:
+    def across(self, expr: relax.Expr, side: str) -> relax.Expr:
         """`expr` on `side`. A view is made again there, so that all its views share one copy."""
-        view: Any = self.views.get(expr) if isinstance(expr, relax.Var) else expr
+        view: relax.Expr = self.views.get(expr) if isinstance(expr, relax.Var) else expr
         if isinstance(view, relax.Tuple):
             fields = relax.Tuple([self.across(each, side) for each in view.fields])
             return fields if view is expr else self.emit(fields, expr.ty)
@@ -166,10 +168,10 @@ class _Rewriter:
         self.views[var] = item
         return var
 
-    def copy(self, expr: Any, side: str) -> relax.Var:
+    def copy(self, expr: relax.Expr, side: str) -> relax.Var:
         if not isinstance(expr, relax.Var):
             return self.packed("constant_on_host", expr.ty, expr)
-        self.pending.append((expr, {"to": side, "bytes": size_in_bytes(expr.ty)}))
+        self.pending.append((expr, side))
         if side == "host":
             return self.packed("to_host", expr.ty, expr)
         return self.emit(relax.call_dps_packed("tvm_ext.copy", [expr], expr.ty), expr.ty)

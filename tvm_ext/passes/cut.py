@@ -3,8 +3,7 @@
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
 
 #: Stands for whatever is on the host in any case.
 HOST = "the host"
@@ -23,11 +22,11 @@ def cheapest_host_side(
         count = len(near)
         near |= {user for users, _ in tensors if users & near for user in users if user in movable}
 
-    def node(user: str) -> Any:
+    def node(user: str) -> Hashable:
         return HOST if user == HOST or user in on_host else user if user in near else _DEVICE
 
     # A tensor is one edge of its cost, which everyone who touches it reaches from both ends.
-    room: dict[Any, dict[Any, float]] = defaultdict(lambda: defaultdict(int))
+    room: dict[Hashable, dict[Hashable, float]] = defaultdict(lambda: defaultdict(int))
     for number, (users, cost) in enumerate(tensors):
         room[number, "in"][number, "out"] = cost
         for user in map(node, users):
@@ -43,9 +42,9 @@ def cheapest_host_side(
     return {user for user in movable if user in came_from}
 
 
-def _reachable(room: dict[Any, dict[Any, float]]) -> dict[Any, Any]:
-    came_from: dict[Any, Any] = {HOST: None}
-    pending = deque([HOST])
+def _reachable(room: dict[Hashable, dict[Hashable, float]]) -> dict[Hashable, Hashable]:
+    came_from: dict[Hashable, Hashable] = {HOST: None}
+    pending: deque[Hashable] = deque([HOST])
     while pending:
         start = pending.popleft()
         for end, left in room[start].items():

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import tvm
 from tvm import relax, s_tir, te, tirx
@@ -13,7 +12,7 @@ from tvm_ffi import structural_map
 from tvm_ext import targets
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.config import Config
-from tvm_ext.kernels.layer import Layer
+from tvm_ext.kernels.layer import Details, Layer
 from tvm_ext.passes.kernels import OWN_KERNEL, finished, sealed
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, gist
@@ -118,14 +117,16 @@ def schedule(
             own = targets.host_of(target) if why else target
             mod[callee], layer = _generic(binding, mod[callee], own)
             if targets.is_gpu(target):
-                details = layer._details | {"device": "host" if why else target.kind.name}
+                details = replace(layer._details, device="host" if why else target.kind.name)
                 layer = replace(layer, reason=why or layer.reason, _details=details)
             by_function[callee.name_hint] = layer
         layers.append(by_function[callee.name_hint])
     return mod, layers
 
 
-def _generic(binding: relax.Binding, func: tirx.PrimFunc, target: Target) -> tuple[Any, Layer]:
+def _generic(
+    binding: relax.Binding, func: tirx.PrimFunc, target: Target
+) -> tuple[tirx.PrimFunc, Layer]:
     name, fallback = binding.value.args[0].name_hint, registry.fallback(target)
     if name in overrides.pins.get():
         raise Error(f"{name} has no strategy, so it cannot be pinned.", "Use replace_schedule.")
@@ -156,8 +157,7 @@ def _generic(binding: relax.Binding, func: tirx.PrimFunc, target: Target) -> tup
         reason = "left as it was written" if static else "dynamic shape: TVM's own code"
     summary = f"{', '.join(_text(each.ty) for each in inputs)} -> {_text(binding.var.ty)}"
     tensors = functools.partial(_tensors, func, len(inputs))
-    details = {"function": name, "workload": summary}
-    return result, Layer(name, None, implementation, reason, func, tensors, details)
+    return result, Layer(name, None, implementation, reason, func, tensors, Details(name, summary))
 
 
 def _without_scope_mark(note: tirx.AttrStmt) -> tirx.Stmt:
@@ -165,7 +165,7 @@ def _without_scope_mark(note: tirx.AttrStmt) -> tirx.Stmt:
     return note.body if note.attr_key == "pragma_scope" else note
 
 
-def _text(ty: Any) -> str:
+def _text(ty: relax.Type) -> str:
     if isinstance(ty, relax.TupleType):
         return ", ".join(map(_text, ty.fields))
     sizes = getattr(getattr(ty, "shape", None), "values", "?")

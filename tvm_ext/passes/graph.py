@@ -1,86 +1,160 @@
 """One dataflow block as a graph of Python objects, which the passes can rewrite freely."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from tvm import relax
+
+from tvm_ext.kernels.registry import Implementation
+from tvm_ext.workloads import Step, Workload
+from tvm_ext.workloads.base import Shape
 
 #: The axes that take NCHW to NHWC, and back.
 TO_NHWC = (0, 2, 3, 1)
 TO_NCHW = (0, 3, 1, 2)
 
 
+@dataclass(frozen=True, eq=False)
+class Outer:
+    """What is defined outside the block."""
+
+    expr: relax.Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    array: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A binding that is emitted as it was. The inputs are the values of its free variables."""
+
+    binding: relax.Binding
+    free_vars: tuple[relax.Var, ...]
+
+
+@dataclass(frozen=True)
+class Tuple:
+    """The inputs are its fields."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The winner, why it won, and the names of the others."""
+
+    implementation: Implementation
+    reason: str
+    alternatives: tuple[str, ...]
+    #: The knobs that do not take their defaults.
+    knobs: Mapping[str, object] = field(default_factory=dict)
+    #: The time to expect, if a tuning record stands behind it.
+    seconds: float | None = None
+
+
+@dataclass(eq=False)
+class Anchor:
+    """A layer that goes through an op strategy. The inputs are `workloads.arguments`."""
+
+    name: str
+    workload: Workload
+    #: The names of the layers that were fused into it.
+    absorbed: tuple[str, ...] = ()
+    #: Set by selection.
+    choice: Choice | None = None
+    #: Whether it runs on the CPU beside a GPU.
+    on_host: bool = False
+
+    @property
+    def chosen(self) -> Choice:
+        """`choice`, once selection has run."""
+        assert self.choice
+        return self.choice
+
+
+@dataclass(frozen=True)
+class Result:
+    """One output of the input, which is a layer that has several."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """One of `algebra.ELEMENTWISE`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """The input under the value's shape."""
+
+
+@dataclass(frozen=True)
+class Transpose:
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int
+
+
+@dataclass(frozen=True)
+class Pad:
+    """A border of zeros: (before, after) for each axis."""
+
+    widths: tuple[tuple[int, int], ...]
+
+
+_Arithmetic = Anchor | Step | Elementwise
+_Movement = Tuple | Result | Reshape | Transpose | Concat | Pad
+#: How a value is made. A `Step` is an activation; its inputs are the data and any operand.
+Op = Outer | Constant | Opaque | _Arithmetic | _Movement
+
+
 @dataclass(eq=False)
 class Value:
-    """A value, and how it is made.
+    """A value, and how it is made. Only a tensor of known shape has a plain `shape` and `dtype`."""
 
-    ==============  =========================  ================================================
-    op              inputs                     attrs
-    ==============  =========================  ================================================
-    "outer"         none                       the variable, defined outside the block
-    "constant"      none                       the NumPy array
-    "opaque"        its free variables' values an `Opaque`: a binding that is emitted as it was
-    "tuple"         the fields                 none
-    "layer"         data, [weight], operands   an `Anchor`
-    "step"          data, [channel operand]    an epilogue `Step`
-    "elementwise"   the arguments              the Relax operator's name
-    "reshape"       data                       none
-    "transpose"     data                       the axes
-    "concat"        the parts                  the axis
-    "pad"           data                       (before, after) for each axis; the border is zero
-    ==============  =========================  ================================================
-
-    `shape` is the plain shape, or None unless this is a tensor whose shape is known.
-    """
-
-    op: str
+    op: Op
     inputs: list["Value"]
-    attrs: Any
-    shape: Any
-    dtype: str = "float32"
+    shape: Shape = ()
+    dtype: str = ""
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether it is a tensor whose shape is known."""
+        return bool(self.dtype)
 
     @property
     def array(self) -> np.ndarray | None:
         """The contents of a constant."""
-        return self.attrs if self.op == "constant" else None
+        return self.op.array if isinstance(self.op, Constant) else None
+
+    @property
+    def anchor(self) -> Anchor:
+        """`op`, of a value that is a layer."""
+        assert isinstance(self.op, Anchor)
+        return self.op
 
     def become(self, other: "Value") -> None:
         """Be made as `other` is, for everything that already uses this value."""
-        self.op, self.inputs, self.attrs = other.op, list(other.inputs), other.attrs
+        self.op, self.inputs = other.op, list(other.inputs)
 
 
 #: For each value, the values that read it, once for each use; None stands for a root.
 Users = dict[Value, list[Value | None]]
 
 
-@dataclass(frozen=True)
-class Opaque:
-    """A binding that the passes do not understand, and the variables that it reads."""
-
-    binding: relax.Binding
-    free_vars: tuple[relax.Var, ...]
-
-
-@dataclass
-class Anchor:
-    """A layer that goes through an op strategy."""
-
-    name: str
-    workload: Any
-    #: The names of the layers that were fused into it.
-    absorbed: list[str] = field(default_factory=list)
-    #: Set by selection.
-    choice: Any = None
-    #: Whether it runs on the CPU beside a GPU.
-    on_host: bool = False
-
-
-def constant(array: Any) -> Value:
+def constant(array: npt.ArrayLike) -> Value:
     """A constant value."""
     array = np.asarray(array)
-    return Value("constant", [], array, array.shape, str(array.dtype))
+    return Value(Constant(array), [], array.shape, str(array.dtype))
 
 
 def in_order(roots: list[Value]) -> list[Value]:
@@ -97,6 +171,11 @@ def in_order(roots: list[Value]) -> list[Value]:
             pending.append((value, True))
             pending += [(each, False) for each in reversed(value.inputs)]
     return ordered
+
+
+def layers(roots: list[Value]) -> list[Value]:
+    """The layers among `in_order`."""
+    return [value for value in in_order(roots) if isinstance(value.op, Anchor)]
 
 
 def users(roots: list[Value]) -> Users:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tvm
@@ -11,20 +10,15 @@ from tvm import relax, tirx
 
 from tvm_ext import workloads
 from tvm_ext.ops import origin
-from tvm_ext.passes import algebra
+from tvm_ext.passes import algebra, recognisers
 from tvm_ext.passes.anchors import Anchors
-from tvm_ext.passes.graph import Opaque, Value, constant
-from tvm_ext.support.relax_utils import is_static, op_name, static_shape
+from tvm_ext.passes.graph import Op, Opaque, Outer, Tuple, Value, constant
+from tvm_ext.support.relax_utils import is_static, op_name, static_shape, tensor_types
+from tvm_ext.workloads.base import DTYPES, recognising
 
 #: Kernels index with 32 bits; this leaves room for padding and for Winograd's larger tiles.
 _MAX_ELEMENTS = 2**28
 _RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
-_ACTIVATIONS = {"sigmoid": "sigmoid", "nn.silu": "silu"}
-_NUMPY_DTYPES = {
-    "bool",
-    *(f"float{bits}" for bits in (16, 32, 64)),
-    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
-}
 
 
 @dataclass
@@ -35,6 +29,8 @@ class Graph:
     outputs: list[tuple[relax.Var, Value]]
     #: What each of the block's variables and arguments became.
     values: dict[relax.Expr, Value]
+    #: The block as it was.
+    bindings: Sequence[relax.Binding]
 
     @property
     def roots(self) -> list[Value]:
@@ -48,33 +44,43 @@ def lift(block: relax.DataflowBlock, builder: relax.BlockBuilder, anchors: Ancho
     for binding in block.bindings:
         lifter.bind(binding)
     visible = [each.var for each in block.bindings if not isinstance(each.var, relax.DataflowVar)]
-    return Graph(lifter.kept, [(var, lifter.values[var]) for var in visible], lifter.values)
+    outputs = [(var, lifter.values[var]) for var in visible]
+    return Graph(lifter.kept, outputs, lifter.values, block.bindings)
 
 
-def _described(op: str, inputs: list[Value], attrs: Any, ty: Any) -> Value:
+def _described(op: Op, inputs: list[Value], ty: relax.Type) -> Value:
     shape = static_shape(ty)
-    return Value(op, inputs, attrs, shape, "" if shape is None else str(ty.dtype))
+    return Value(op, inputs) if shape is None else Value(op, inputs, shape, str(ty.dtype))
 
 
-def _is_fast(value: Value) -> bool:
-    """Whether our kernels can take `value`."""
-    return value.dtype == "float32" and 0 < math.prod(value.shape) <= _MAX_ELEMENTS
+def _fits(values: Sequence[Value]) -> bool:
+    """Whether a kernel of a strategy could take these."""
+    return all(it.dtype in DTYPES and 0 < math.prod(it.shape) <= _MAX_ELEMENTS for it in values)
+
+
+def _are_floats(values: Sequence[Value]) -> bool:
+    """Whether `algebra`'s arithmetic can take these."""
+    return _fits(values) and all(each.dtype == "float32" for each in values)
+
+
+def _results(call: relax.Call) -> list[Value]:
+    return [_described(Outer(call), [], ty) for ty in tensor_types(call.ty)]
 
 
 class _Lifter:
     def __init__(self, builder: relax.BlockBuilder, anchors: Anchors) -> None:
         self.builder, self.anchors = builder, anchors
         self.mod = builder.get()
-        self.values: dict[Any, Value] = {}
+        self.values: dict[relax.Expr, Value] = {}
         self.kept: list[Value] = []
 
     def bind(self, binding: relax.Binding) -> None:
         var, expr = binding.var, binding.value
         ordinary = isinstance(binding, relax.VarBinding) and is_static(var.ty)
         value = self._understand(expr) if ordinary else None
-        if value is None or value.shape != static_shape(var.ty):
+        if value is None or (value.shape if value.is_tensor else None) != static_shape(var.ty):
             free = tuple(relax.analysis.free_vars(expr))
-            value = _described("opaque", list(map(self._of, free)), Opaque(binding, free), var.ty)
+            value = _described(Opaque(binding, free), list(map(self._of, free)), var.ty)
             calls_out = isinstance(expr, relax.Call) and "packed" in (op_name(expr) or "packed")
             if not ordinary or calls_out:
                 self.kept.append(value)
@@ -86,12 +92,12 @@ class _Lifter:
         """The value of an argument."""
         if expr not in self.values:
             is_tensor = isinstance(expr, tvm.ir.GenericConst) and static_shape(expr.ty) is not None
-            if is_tensor and str(expr.ty.dtype) in _NUMPY_DTYPES:
+            if is_tensor and str(expr.ty.dtype) in DTYPES:
                 self.values[expr] = constant(expr.value.numpy())
             elif isinstance(expr, relax.Tuple):
-                self.values[expr] = Value("tuple", list(map(self._of, expr.fields)), None, None, "")
+                self.values[expr] = Value(Tuple(), list(map(self._of, expr.fields)))
             else:
-                self.values[expr] = _described("outer", [], expr, expr.ty)
+                self.values[expr] = _described(Outer(expr), [], expr.ty)
         return self.values[expr]
 
     def _emit(self, call: relax.Expr) -> relax.Var:
@@ -102,7 +108,7 @@ class _Lifter:
 
     def _evaluated(self, expr: relax.Expr, free: Sequence[relax.Var]) -> Value | None:
         """An operator of constants that NumPy has no rule for here, folded by TVM."""
-        if not op_name(expr) or str(getattr(expr.ty, "dtype", "")) not in _NUMPY_DTYPES:
+        if not op_name(expr) or str(getattr(expr.ty, "dtype", "")) not in DTYPES:
             return None
         called = expr.args[:1] if op_name(expr) == "relax.call_tir" else []
         builder = relax.BlockBuilder(tvm.IRModule({var: self.mod[var] for var in called}))
@@ -129,52 +135,65 @@ class _Lifter:
             return self._of(expr)
         if isinstance(expr, relax.TupleGetItem):
             whole = self._of(expr.tuple_value)
-            return whole.inputs[expr.index] if whole.op == "tuple" else None
+            return whole.inputs[expr.index] if whole.op == Tuple() else None
         name = op_name(expr).removeprefix("relax.")
         if name == "call_tir":
             return self._raised(expr)
         if not name or not expr.args:
             return None
+        if declared := self._declared(expr):
+            return declared
         if name == "concat":
             parts = self._of(expr.args[0])
-            known = parts.op == "tuple" and all(each.shape for each in parts.inputs)
+            known = parts.op == Tuple() and all(each.shape for each in parts.inputs)
             axis = expr.attrs.axis
             if not known or axis is None or not all(math.prod(p.shape) for p in parts.inputs):
                 return None
             return algebra.concat(parts.inputs, int(axis) % expr.ty.ndim)
         tensors = [self._of(arg) for arg in expr.args if isinstance(arg.ty, relax.TensorType)]
-        if not tensors or any(each.shape is None for each in tensors):
+        if not tensors or not all(each.is_tensor for each in tensors):
             return None
         if moved := _data_movement(name, expr, tensors):
             return moved
-        if name == "nn.batch_norm" and all(map(_is_fast, tensors)):
+        if name == "nn.batch_norm" and _are_floats(tensors):
             return _batch_norm(expr.attrs, *tensors)
-        if not all(map(_is_fast, [*tensors, _described("", [], None, expr.ty)])):
-            return None
+        touched = [*tensors, *_results(expr)]
         if name in algebra.ELEMENTWISE:
-            return algebra.elementwise(name, *tensors) if len(tensors) == len(expr.args) else None
-        if all(each.array is not None for each in tensors):
+            plain = _are_floats(touched) and len(tensors) == len(expr.args)
+            return algebra.elementwise(name, *tensors) if plain else None
+        if not _fits(touched) or all(each.array is not None for each in tensors):
             return None
-        if name in self.anchors.recognisers:
-            return self.anchors.recognisers[name](expr, *tensors)
-        return _activation(name, expr, *tensors)
+        if layer := self.anchors.recognised(expr, tensors):
+            return layer
+        return _activation(name, expr, *tensors) if _are_floats(touched) else None
+
+    def _declared(self, call: relax.Call) -> Value | None:
+        """The call as a workload that names its operator. A tuple counts as its fields."""
+        if not recognising(op_name(call)):
+            return None
+        given = (arg for arg in call.args if isinstance(arg.ty, relax.TensorType | relax.TupleType))
+        values = map(self._of, given)
+        tensors = [each for it in values for each in (it.inputs if it.op == Tuple() else [it])]
+        if not _fits([*tensors, *_results(call)]) or all(it.array is not None for it in tensors):
+            return None
+        return self.anchors.declared(call, tensors)
 
     def _raised(self, call: relax.Call) -> Value | None:
         """The operators that a PrimFunc was made from."""
         note, inputs = origin.read(self.mod[call.args[0]]), list(call.args[1].fields)
         if "steps" in note:
             return self._of(origin.replay(note, inputs, self._emit))
-        if "workload" in note and _is_fast(data := self._of(inputs[0])):
-            resize = workloads.from_json(note["workload"])
-            assert isinstance(resize, workloads.Resize)
-            return self.anchors.resize(resize, data)
-        return None
+        if "workload" not in note:
+            return None
+        workload = workloads.from_json(note["workload"])
+        tensors = list(map(self._of, inputs[: len(workload.inputs)]))
+        return recognisers.noted(self.anchors, workload, tensors) if _fits(tensors) else None
 
 
 def _data_movement(name: str, call: relax.Call, tensors: list[Value]) -> Value | None:
     """The operators that apply to any dtype."""
     data, attrs, rank = tensors[0], call.attrs, len(tensors[0].shape)
-    arrays: list[Any] = [each.array for each in tensors]
+    arrays = [each.array for each in tensors if each.array is not None]
     if name in _RESHAPES:
         return algebra.reshape(data, tuple(map(int, call.ty.shape.values)))
     if name == "permute_dims":
@@ -186,7 +205,7 @@ def _data_movement(name: str, call: relax.Call, tensors: list[Value]) -> Value |
         return algebra.pad(data, pairs) if len(pairs) == rank and min(widths) >= 0 else None
     if name == "astype" and str(attrs.dtype) == data.dtype:
         return data
-    if any(array is None for array in arrays) or str(getattr(call.ty, "dtype", "")) != "float32":
+    if len(arrays) < len(tensors) or str(getattr(call.ty, "dtype", "")) != "float32":
         return None
     if name == "astype":
         return constant(arrays[0].astype("float32"))
@@ -198,8 +217,6 @@ def _data_movement(name: str, call: relax.Call, tensors: list[Value]) -> Value |
 
 
 def _activation(name: str, call: relax.Call, data: Value, *others: Value) -> Value | None:
-    if name in _ACTIVATIONS:
-        return algebra.step(_ACTIVATIONS[name], data)
     if name == "nn.leakyrelu":
         return algebra.step("leaky_relu", data, float(call.attrs.alpha))
     if name == "clip" and all(isinstance(b, tirx.IntImm | tirx.FloatImm) for b in call.args[1:]):
@@ -213,7 +230,7 @@ def _activation(name: str, call: relax.Call, data: Value, *others: Value) -> Val
 
 
 def _batch_norm(
-    attrs: Any, data: Value, gamma: Value, beta: Value, mean: Value, variance: Value
+    attrs: tvm.ir.Attrs, data: Value, gamma: Value, beta: Value, mean: Value, variance: Value
 ) -> Value | None:
     """Inference batch norm as one multiplication and one addition."""
     if attrs.training:
@@ -226,4 +243,4 @@ def _batch_norm(
     rank = len(data.shape)
     scale, shift = (algebra.along(each, int(attrs.axis) % rank, rank) for each in (scale, shift))
     out = apply("add", apply("multiply", data, scale), shift)
-    return Value("tuple", [out, mean, variance], None, None, "")
+    return Value(Tuple(), [out, mean, variance])

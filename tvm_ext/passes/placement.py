@@ -4,21 +4,20 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import tvm
 from tvm import relax, s_tir, tirx
 from tvm.target import Target
 from tvm_ffi import structural_walk
 
-from tvm_ext import targets
+from tvm_ext import targets, workloads
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.layer import Layer
 from tvm_ext.passes import graph, select
 from tvm_ext.passes.cut import HOST, cheapest_host_side
 from tvm_ext.support.errors import Error, suggest
 from tvm_ext.support.relax_utils import bindings, op_name, static_shape, tensor_types
-from tvm_ext.workloads import OPS
+from tvm_ext.workloads import operands
 
 ASKED = "placed on the host"
 _DEVICE = "the device"
@@ -26,7 +25,7 @@ _DEVICE = "the device"
 _COPY_COST = 2**40
 
 
-def size_in_bytes(ty: Any) -> int | None:
+def size_in_bytes(ty: relax.Type) -> int | None:
     """The size of a tensor, if it is known."""
     shape = static_shape(ty)
     dtype = tvm.DataType(str(ty.dtype)) if shape is not None else None
@@ -39,7 +38,7 @@ def selecting(roots: list[graph.Value], target: Target) -> Iterator[None]:
     wishes = set(targets.placement(target).on_host)
 
     def placed() -> list[graph.Anchor]:
-        anchors = (value.attrs for value in graph.in_order(roots) if value.op == "layer")
+        anchors = (value.anchor for value in graph.layers(roots))
         return [anchor for anchor in anchors if wishes & {anchor.name, anchor.workload.op}]
 
     # Their pins name implementations for the CPU.
@@ -53,7 +52,7 @@ def selecting(roots: list[graph.Value], target: Target) -> Iterator[None]:
     for anchor in placed() if wishes else ():
         anchor.on_host = True
         anchor.choice = select.choose(anchor.name, anchor.workload, targets.host_of(target))
-        steps = {step.kind for step in getattr(anchor.workload, "epilogue", ())}
+        steps = {step.kind for step in operands.steps(anchor.workload)}
         if not steps <= anchor.choice.implementation.fuses:
             raise Error(
                 f"{anchor.choice.implementation.name} cannot fuse what follows {anchor.name}.",
@@ -94,7 +93,7 @@ def host_functions(
 
 def check_wishes(target: Target, layers: list[Layer]) -> None:
     """Refuse to place what the model does not have."""
-    known = [*OPS, *(layer.name for layer in layers)]
+    known = [*workloads.ops(), *(layer.name for layer in layers)]
     for name in sorted(set(targets.placement(target).on_host) - set(known)):
         raise Error(f"There is no op or layer {name!r} to place on the host.", suggest(name, known))
 
@@ -115,7 +114,7 @@ def check_buffers(mod: tvm.IRModule, target: Target, on_host: dict[str, str]) ->
             )
 
 
-def _is_kernel_call(expr: Any) -> bool:
+def _is_kernel_call(expr: relax.Expr) -> bool:
     return op_name(expr).startswith("relax.call_tir")
 
 
@@ -155,11 +154,11 @@ def _obstacle(name: str, func: tirx.PrimFunc, target: Target) -> str:
 
 def _tensors(mod: tvm.IRModule, open_ends: bool) -> list[tuple[set[str], int]]:
     """For each tensor, who touches it, and what it costs if they are on both sides."""
-    touching: dict[Any, set[str]] = defaultdict(set)
-    views: dict[Any, Any] = {}
+    touching: dict[relax.Var, set[str]] = defaultdict(set)
+    views: dict[relax.Var, list[relax.Var]] = {}
     ends = HOST if open_ends else _DEVICE
 
-    def touch(expr: Any, who: str) -> None:
+    def touch(expr: relax.Expr, who: str) -> None:
         for var in relax.analysis.free_vars(expr):
             for each in views.get(var, [var]):
                 touching[each].add(who)

@@ -1,31 +1,18 @@
 """Chooses a layer's implementation: a pin, then the fastest record, then the highest plevel."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tvm.target import Target
 
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
 from tvm_ext.kernels.registry import Implementation
+from tvm_ext.passes.graph import Choice
 from tvm_ext.passes.surroundings import Surroundings, pass_seconds
 from tvm_ext.records import record, store, versions
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.workloads import Workload
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The winner, why it won, and the names of the others."""
-
-    implementation: Implementation
-    reason: str
-    alternatives: tuple[str, ...]
-    #: The knobs that do not take their defaults.
-    knobs: Mapping[str, Any] = field(default_factory=dict)
-    #: The time to expect, if a tuning record stands behind it.
-    seconds: float | None = None
+from tvm_ext.workloads import Workload, operands
 
 
 def choose(
@@ -38,9 +25,9 @@ def choose(
 
     def cost(choice: Choice) -> float:
         """With what a record leaves out: conversions, and a pass for steps that are not fused."""
-        unfused = fusable(choice.implementation, workload) != workload
+        unfused = operands.cut(workload, choice.implementation.fuses) != workload
         converting = place.extra_seconds(choice.implementation)
-        apart = unfused * pass_seconds(workload.out_shape, target)
+        apart = unfused * pass_seconds(operands.results(workload)[0].shape, target)
         return (choice.seconds or 0) + converting + apart
 
     return min(found, key=cost)
@@ -56,6 +43,11 @@ def candidates(name: str, workload: Workload, target: Target, arrives: str | Non
         raise Error(
             f"{pinned!r} does not apply to {name} ({workload}){why}.", suggest(pinned, names)
         )
+    if not offered:
+        raise Error(
+            f"No implementation of {name} ({workload}) applies on {target.kind.name}.",
+            "Register a strategy for that target, or leave the layer where it has one.",
+        )
     winner = offered[names.index(pinned) if pinned else 0]
     if pinned:
         reason = "pinned"
@@ -67,7 +59,8 @@ def candidates(name: str, workload: Workload, target: Target, arrives: str | Non
         reason = f"plevel {winner.plevel} > {offered[1].plevel}"
     found = [Choice(winner, reason, ())]
     if arrives:
-        found = _by_records(found[0], [winner] if pinned else offered, workload, target, arrives)
+        rivals, preface = ([winner], "pinned; ") if pinned else (offered, "")
+        found = _by_records(found[0], rivals, workload, target, arrives, preface)
     declined = "".join(f"; not {each}: {why}" for each, why in refusals.items())
     return [
         replace(
@@ -79,28 +72,23 @@ def candidates(name: str, workload: Workload, target: Target, arrives: str | Non
     ]
 
 
-def fusable(implementation: Implementation, workload: Any) -> Any:
-    """`workload` without the steps from the first one that `implementation` cannot fuse."""
-    for position, step in enumerate(getattr(workload, "epilogue", ())):
-        if step.kind not in implementation.fuses:
-            return replace(workload, epilogue=workload.epilogue[:position])
-    return workload
-
-
 def _by_records(
     default: Choice,
     offered: Sequence[Implementation],
     workload: Workload,
     target: Target,
     arrives: str,
+    preface: str,
 ) -> list[Choice]:
+    """`preface` starts the reason of each choice that a record stands behind."""
     machine = record.machine(target)
     # A layer was timed in the layout that its neighbours had before they were tuned. That time
     # stands in for the other layout's, or its rivals would win by default. Its knobs do not.
     layouts = [arrives, PLAIN if arrives == BLOCKED else BLOCKED] if offered[1:] else [arrives]
     for source in store.in_force(machine):
+        timed = store.timed_as(source, machine, offered, workload)
         keys = {
-            each.name: [store.key_of(machine, each, workload, layout) for layout in layouts]
+            each.name: [store.key_of(machine, each, timed, layout) for layout in layouts]
             for each in offered
         }
         measured = {
@@ -124,10 +112,8 @@ def _by_records(
         choices = []
         for each in (each for each in offered if each.name in best):
             seconds, found = best[each.name]
-            reason = f"record in {source.source}, {found.seconds * 1e6:.1f} us"
-            if default.reason == "pinned":
-                reason = f"pinned; {reason}"
-            elif seconds > min(other for other, _ in best.values()):
+            reason = f"{preface}record in {source.source}, {found.seconds * 1e6:.1f} us"
+            if seconds > min(other for other, _ in best.values()):
                 reason += "; fastest with conversions"
             tuned = not found.is_default and found.key == keys[each.name][0]
             choices.append(Choice(each, reason, (), found.knobs if tuned else {}, seconds))

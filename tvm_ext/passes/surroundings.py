@@ -2,17 +2,17 @@
 
 import functools
 import math
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
 
 from tvm.target import Target
 
-from tvm_ext import targets
+from tvm_ext import targets, workloads
 from tvm_ext.kernels import registry
-from tvm_ext.kernels.layouts import ANY, BLOCKED, CHANNELS_LAST, PLAIN
-from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
+from tvm_ext.kernels.layouts import BLOCKED, PLAIN
+from tvm_ext.passes import propagation
+from tvm_ext.passes.graph import Anchor, Users, Value
 
-#: The operators that keep their inputs' channels blocked.
-FOLLOWERS = ("elementwise", "step", "concat", "pad")
 #: One more pass over a tensor: starting a kernel, and a strided load and store on one core.
 _START_SECONDS = 3e-6
 _SECONDS_PER_VALUE = 1e-9
@@ -32,53 +32,63 @@ class Surroundings:
     Neighbours that have no choice yet are taken to keep their default.
     """
 
-    def __init__(self, layer: Value, result: Value, users: Any, target: Target) -> None:
+    def __init__(self, layer: Value, result: Value, users: Users, target: Target) -> None:
         self._layer, self._result, self._users, self._target = layer, result, users, target
+        self._lanes = targets.hardware(target).lanes
+        self._usual: dict[Anchor, registry.Implementation] = {}
 
     @functools.cached_property
     def arrives(self) -> str:
-        """The layout in which the layer's input is made."""
-        data = self._layer.inputs[0]
-        if data.op == "transpose" and data.attrs == TO_NCHW:
-            return CHANNELS_LAST
-        pending, seen = [data], {data}
+        """The layout in which the layer's first input is made."""
+        made: dict[Value, str] = {}
+        pending = [self._layer.inputs[0]]
         while pending:
-            value = pending.pop()
-            made = self._neighbour(value).out_layout if value.op == "layer" else None
-            if made == BLOCKED or (made == CHANNELS_LAST and value is data):
-                return str(made)
-            if made == ANY or value.op in FOLLOWERS:
-                pending += set(value.inputs) - seen
-                seen.update(value.inputs)
-        return PLAIN
+            value = pending[-1]
+            unknown = [each for each in value.inputs if each not in made]
+            # Most values come out the same whatever their inputs' layouts, which ends the search.
+            ends = (lambda each: made.get(each, PLAIN), lambda each: made.get(each, BLOCKED))
+            possible = {self._forms(value, guess).made for guess in ends}
+            if len(possible) == 1:
+                made[pending.pop()] = possible.pop()
+            else:
+                pending.append(unknown[0])
+        return made[self._layer.inputs[0]]
 
     @functools.cached_property
     def wanted(self) -> set[str]:
-        """The layouts in which the result is read."""
+        """The layouts in which the result is read, by those that do not take it as it comes."""
         found, pending, seen = set(), [self._result], {self._result}
         while pending:
-            for user in self._users[pending.pop()]:
-                reads = PLAIN
-                if user and user.op == "layer":
-                    reads = self._neighbour(user).layout
-                elif user and user.op == "transpose" and user.attrs == TO_NHWC:
-                    reads = CHANNELS_LAST
-                if reads != ANY and not (user and user.op in FOLLOWERS):
-                    found.add(reads)
-                elif user not in seen:
+            tensor = pending.pop()
+            for user in self._users[tensor]:
+                if user is None:
+                    found.add(PLAIN)
+                    continue
+                plain = self._forms(user, lambda _: PLAIN)
+                blocked = self._forms(
+                    user, defaultdict(lambda: PLAIN, {tensor: BLOCKED}).__getitem__
+                )
+                reads = zip(user.inputs, plain.reads, blocked.reads, strict=True)
+                found |= {one for each, one, other in reads if each is tensor and one == other}
+                if plain.made != blocked.made and user not in seen:
                     seen.add(user)
                     pending.append(user)
         return found
 
     def extra_seconds(self, implementation: registry.Implementation) -> float:
         """For the conversions that `implementation` needs here."""
-        workload, target = self._layer.attrs.workload, self._target
+        data, result = self._layer.inputs[0], workloads.results(self._layer.anchor.workload)[0]
         reads, writes = implementation.layouts_for(self.arrives)
-        before = pass_seconds(workload.shape, target) if reads != self.arrives else 0.0
-        return before + len(self.wanted - {writes}) * pass_seconds(workload.out_shape, target)
+        before = pass_seconds(data.shape, self._target) if reads != self.arrives else 0.0
+        return before + len(self.wanted - {writes}) * pass_seconds(result.shape, self._target)
 
-    def _neighbour(self, value: Value) -> registry.Implementation:
-        anchor = value.attrs
+    def _forms(self, value: Value, made: Callable[[Value], str]) -> propagation.Forms:
+        chosen = self._implementation(value.op) if isinstance(value.op, Anchor) else None
+        return propagation.forms(value, made, self._lanes, chosen)
+
+    def _implementation(self, anchor: Anchor) -> registry.Implementation:
         if anchor.choice:
             return anchor.choice.implementation
-        return registry.implementations(anchor.workload, self._target)[0]
+        if anchor not in self._usual:
+            self._usual[anchor] = registry.implementations(anchor.workload, self._target)[0]
+        return self._usual[anchor]

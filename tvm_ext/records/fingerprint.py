@@ -2,7 +2,7 @@
 
 It covers the functions, classes and constants that the template reaches, in its own package and
 in this one. It is taken from syntax trees, so comments, docstrings, annotations, layout and the
-version of Python do not count.
+version of Python do not count. Neither does the code of our public helpers: see `frozen`.
 """
 
 import ast
@@ -16,9 +16,10 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+
+from tvm_ext.records import frozen
 
 _UNHASHED_FIELDS = {"annotation", "returns", "type_comment", "decorator_list", "kind", "ctx"}
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -31,10 +32,11 @@ _BYSTANDERS = (
     "tvm_ext.support.progress",
     "tvm_ext.autotvm",
     "tvm_ext.kernels.config",
+    "tvm_ext.workloads",
 )
 
 
-def fingerprint(*parts: Any) -> str:
+def fingerprint(*parts: object) -> str:
     """The hash of `parts`, which are functions and plain values, and of all that they use."""
     modules = (getattr(getattr(part, "func", part), "__module__", None) for part in parts)
     walk = _Walk({"tvm_ext", *(module.partition(".")[0] for module in modules if module)})
@@ -46,9 +48,10 @@ class _Walk:
     def __init__(self, packages: set[str]) -> None:
         self.digest = hashlib.sha256()
         self._packages = packages
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, object] = {}
 
-    def visit(self, value: Any) -> None:
+    def visit(self, value: object) -> None:
+        value = frozen.in_place_of(value)
         if isinstance(value, _SCALARS):
             self._add(repr(value))
         elif isinstance(value, tuple | list):
@@ -71,7 +74,14 @@ class _Walk:
             self._seen[id(value)] = value
             self._visit_once(value)
 
-    def _visit_once(self, value: Any) -> None:
+    def _visit_once(self, value: object) -> None:
+        if isinstance(value, frozen.Part):
+            for item in value.stream():
+                if isinstance(item, str):
+                    self._add(item)
+                else:
+                    self.visit(item)
+            return
         if isinstance(value, types.FunctionType):
             if self._is_followed(value.__globals__.get("__name__")):
                 self._function(value)
@@ -101,14 +111,16 @@ class _Walk:
         used, mentioned = _names(code)
         for name in used:
             value = function.__globals__.get(name)
-            if isinstance(value, types.ModuleType) and self._is_followed(value.__name__):
+            if value is sys.modules["tvm_ext"]:
+                self._named(frozen.members_of_package(mentioned))
+            elif isinstance(value, types.ModuleType) and self._is_followed(value.__name__):
                 # A module that is passed around whole may be used for anything in it.
                 members = [(each, vars(value)[each]) for each in mentioned if each in vars(value)]
                 self._named(members or [(name, value)])
             elif value is not None:
                 self._named([(name, value)])
 
-    def _named(self, values: list[tuple[str, Any]]) -> None:
+    def _named(self, values: list[tuple[str, object]]) -> None:
         """Lists, dicts and sets count only if named as constants: others are caches or tallies."""
         for name, value in values:
             if not isinstance(value, list | dict | set):
@@ -131,7 +143,7 @@ class _Walk:
         self.digest.update(text.encode(errors="replace") + b"\0")
 
 
-def _is_written_member(name: str, value: Any) -> bool:
+def _is_written_member(name: str, value: object) -> bool:
     """Python adds members of its own to a class, and they differ between its versions."""
     if name.startswith("__"):
         return name in ("__call__", "__post_init__") or (
@@ -143,7 +155,7 @@ def _is_written_member(name: str, value: Any) -> bool:
 _NO_CODE = compile("", "<none>", "exec")
 
 
-def _contents(cell: types.CellType) -> Any:
+def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
@@ -199,7 +211,7 @@ def _definitions(source: str) -> dict[tuple[str, int], str]:
     return found
 
 
-def _text(node: Any) -> str:
+def _text(node: object) -> str:
     if isinstance(node, list):
         return f"[{','.join(_text(each) for each in node if not _is_remark(each))}]"
     if isinstance(node, ast.Constant):
@@ -214,5 +226,5 @@ def _text(node: Any) -> str:
     return f"{type(node).__name__}({','.join(fields)})"
 
 
-def _is_remark(node: Any) -> bool:
+def _is_remark(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

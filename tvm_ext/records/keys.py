@@ -6,19 +6,19 @@ So a new field with a default changes no key, and old records still apply. Logs 
 import dataclasses
 import json
 from collections.abc import Callable
-from typing import Any
 
 from tvm_ext import workloads
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.hardware.gpus import Gpu
+from tvm_ext.workloads.serial import Data
 
-#: JSON's data.
-Data = Any
-Form = Callable[[Any], Data]
+Form = Callable[[Cpu | Gpu | workloads.Workload], Data]
 
 
-def brief(value: Any) -> Data:
+def brief(value: object) -> Data:
     """A description or a workload as JSON's data, less its defaults."""
+    if isinstance(value, workloads.Workload):
+        return workloads.to_json(value, defaults=False)
     if isinstance(value, tuple | list):
         return list(map(brief, value))
     if not dataclasses.is_dataclass(value):
@@ -27,7 +27,9 @@ def brief(value: Any) -> Data:
     return {field.name: brief(given) for field, given in fields if given != field.default}
 
 
-def whole(value: Any) -> Data:
+def whole(value: Cpu | Gpu | workloads.Workload) -> Data:
+    if isinstance(value, workloads.Workload):
+        return workloads.to_json(value)
     return json.loads(json.dumps(dataclasses.asdict(value)))
 
 
@@ -46,4 +48,4 @@ def args_as(form: Form, args: list[Data]) -> list[Data]:
         (workload,) = map(workloads.from_json, args)
     except (KeyError, TypeError, ValueError):
         return args
-    return [{"op": workload.op, **form(workload)}]
+    return [form(workload)]

@@ -2,21 +2,24 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tvm_ext import workloads
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.registry import Implementation
 from tvm_ext.records import keys, log
-from tvm_ext.records.record import Key, Record, canonical
+from tvm_ext.records.record import Key, Record, Rematch, canonical
 from tvm_ext.support.errors import Error, notice
+from tvm_ext.workloads import operands
+from tvm_ext.workloads.epilogue import FIRST_STEPS
 
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 
@@ -94,7 +97,8 @@ def winners(by_name: Mapping[str, Sequence[Record]]) -> dict[str, tuple[float, R
     return found
 
 
-def _rematch(record: Record) -> Any:
+def _rematch(record: Record) -> Rematch:
+    assert record.rematch
     return record.rematch
 
 
@@ -104,15 +108,29 @@ def key_of(
     """The key of an implementation on a layer whose input is in the layout `arrives`."""
     follows = implementation.layout == layouts.ANY and arrives == layouts.BLOCKED
     kwargs = {"arrives": arrives} if follows else {}
-    args = canonical([{"op": workload.op, **keys.brief(workload)}])
+    args = canonical([keys.brief(workload)])
     return Key(machine, implementation.name, args, canonical(kwargs))
 
 
-def load(source: Any) -> Store:
+def timed_as(
+    source: Store, machine: str, offered: Sequence[Implementation], workload: workloads.Workload
+) -> workloads.Workload:
+    """The workload whose records in `source` count for `workload`.
+
+    That is itself if it has any. Otherwise it is what release cb4f470 fused of the same layer.
+    """
+    links = tuple(operands.cut(link, FIRST_STEPS) for link in operands.links(workload))
+    earlier = replace(workload, links=links) if isinstance(workload, workloads.Chain) else links[0]
+    forms = itertools.product(offered, (layouts.PLAIN, layouts.BLOCKED))
+    own = (key_of(machine, each, workload, arrives) for each, arrives in forms)
+    return workload if earlier == workload or any(map(source.has, own)) else earlier
+
+
+def load(source: object) -> Store:
     """The records of a log, or of several logs or records."""
-    single = isinstance(source, str | os.PathLike | Record) or not isinstance(source, Iterable)
     records, names = [], []
-    for each in [source] if single else source:
+    several = source if isinstance(source, Iterable) else [source]
+    for each in [source] if isinstance(source, str | Record) else several:
         if isinstance(each, Record):
             records.append(each)
         elif isinstance(each, str | os.PathLike):

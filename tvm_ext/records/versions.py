@@ -5,6 +5,7 @@ import sys
 
 from tvm_ext.kernels.registry import Implementation
 from tvm_ext.records.fingerprint import fingerprint
+from tvm_ext.workloads.epilogue import ALL_STEPS, FIRST_STEPS
 
 # fmt: off
 #: Logs of release cb4f470 hold these fingerprints for the first versions of built-in templates.
@@ -40,5 +41,7 @@ def code_hash(implementation: Implementation) -> str:
     if it.ships:
         module = sys.modules[getattr(it.compute, "func", it.compute).__module__]
         return f"v{module.VERSION}"
-    parts = it.compute, it.schedule, it.pack, it.tables, it.layout, it.out_layout, it.fuses
+    # A new kind of step changes nothing in a template that takes them all.
+    fuses = FIRST_STEPS if it.fuses == ALL_STEPS else it.fuses
+    parts = it.compute, it.schedule, it.pack, it.tables, it.layout, it.out_layout, fuses
     return upgraded(fingerprint(*parts))

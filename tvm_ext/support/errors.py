@@ -1,10 +1,11 @@
 """What the package tells its user: errors and notices."""
 
+import contextlib
 import difflib
 import itertools
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class Error(Exception):
@@ -62,3 +63,14 @@ def gist(error: BaseException) -> str:
         _IR.split(line)[0] for line in itertools.takewhile(lambda x: not _SCRIPT.match(x), lines)
     ]
     return next(filter(None, reversed(prose)), type(error).__name__)[:300]
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Around a user's own code: what it raises becomes an `Error` that starts with `culprit`."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"{culprit}: {type(error).__name__}: {gist(error)}") from error

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import tirx
 
@@ -39,7 +38,7 @@ def atanh(x: tirx.Expr) -> tirx.Expr:
     return _near_zero(x, [(n + 1) % 2 / (n + 1) for n in range(19)], far)
 
 
-def clip(x: Any, low: float | None, high: float | None = None) -> Any:
+def clip(x: tirx.Expr, low: float | None, high: float | None = None) -> tirx.Expr:
     """`x` held between the bounds. Unlike `te.max` and `te.min`, this keeps a NaN."""
     x = tirx.convert(x)
     for bound, is_low in ((low, True), (high, False)):
@@ -49,7 +48,7 @@ def clip(x: Any, low: float | None, high: float | None = None) -> Any:
     return x
 
 
-def relu(x: Any) -> Any:
+def relu(x: tirx.Expr) -> tirx.Expr:
     """`max(x, 0)`, which keeps a NaN."""
     return clip(x, 0)
 

@@ -1,14 +1,19 @@
 """Two-dimensional convolution, plain or transposed."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tvm_ext.workloads.epilogue import Epilogue, describe
+import numpy as np
+
+from tvm_ext.workloads import windows
+from tvm_ext.workloads.base import WEIGHT, Operand, Workload, describe, text
+from tvm_ext.workloads.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
-class Conv2D:
+class Conv2D(Workload):
     """A convolution of an NCHW `shape`; `padding` is (top, left, bottom, right).
 
     The weights are (out_channels, in_channels / groups, height, width), transposed or not. A
@@ -62,8 +67,38 @@ class Conv2D:
         pixels = math.prod((self.shape if self.transposed else self.out_shape)[2:])
         return 2 * self.shape[0] * pixels * math.prod(self.weight_shape)
 
+    @property
+    def inputs(self) -> Sequence[Operand]:
+        return [
+            Operand("data", self.shape),
+            Operand("weight", self.weight_shape, WEIGHT, channel_axis=0),
+        ]
+
+    @property
+    def outputs(self) -> Sequence[Operand]:
+        return [Operand("out", self.out_shape, channel_axis=1)]
+
+    def reference(self, *arrays: np.ndarray) -> np.ndarray:
+        (x, weight), window = arrays, (self.kernel, self.strides, self.dilation)
+        if self.transposed:
+            spans = zip(self.shape[2:], self.strides, self.window, strict=True)
+            full = np.zeros((*self.out_shape[:2], *((n - 1) * step + k for n, step, k in spans)))
+            for (row, col), view in windows.taps(full, self.shape[2:], *window):
+                view += self._mixed(x, weight[:, :, row, col])
+            return windows.padded(full, [-side for side in self.padding])
+        sums, x = np.zeros(self.out_shape), windows.padded(x, self.padding)
+        for (row, col), view in windows.taps(x, self.out_shape[2:], *window):
+            sums += self._mixed(view, weight[:, :, row, col])
+        return sums
+
+    def _mixed(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        batch, _, height, width = x.shape
+        matrices = np.ascontiguousarray(weights).reshape(self.groups, -1, weights.shape[1])
+        mixed = matrices @ x.reshape(batch, self.groups, -1, height * width)
+        return mixed.reshape(batch, -1, height, width)
+
     def __str__(self) -> str:
-        parts = ["x".join(map(str, self.shape)), f"-> {self.out_channels}"]
+        parts = [text(self.shape), f"-> {self.out_channels}"]
         for label, pair in (("k", self.kernel), ("s", self.strides), ("d", self.dilation)):
             if label == "k" or pair != (1, 1):
                 parts.append(f"{label}{pair[0]}x{pair[1]}")
@@ -74,4 +109,4 @@ class Conv2D:
             parts.append(f"g{self.groups}")
         if self.transposed:
             parts.append("transposed")
-        return " ".join(parts) + describe(self.epilogue)
+        return " ".join(parts) + describe(self)

@@ -1,13 +1,84 @@
-"""The elementwise steps that can follow a convolution or a dense layer within one kernel."""
+"""The elementwise steps that can follow a layer within its kernel. One row adds a step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-#: Steps that take a vector with one value for each output channel.
-CHANNEL_STEPS = frozenset({"bias", "scale", "prelu"})
+import numpy as np
+from tvm import tirx
+
+from tvm_ext.support.scalar import clip, number, relu
+from tvm_ext.workloads.base import CHANNEL, LIKE_OUTPUT
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`arithmetic` and `reference` take x, then the step's operand or its parameters."""
+
+    arithmetic: Callable[..., tirx.Expr]
+    reference: Callable[..., np.ndarray]
+    #: The Relax operator that it stands for, if that takes nothing but tensors.
+    operator: str = ""
+    #: The role of the tensor that it reads, if it reads one.
+    role: str = ""
+    #: An epilogue is one expression, and each step multiplies the work of compiling it: by as often
+    #: as it holds x, and by more if it has an exponential, of which two must not nest.
+    growth: int = 1
+    #: Typical parameters, for a benchmark.
+    params: tuple[float, ...] = ()
+
+
+MAX_GROWTH = 80
+_EXPONENTIAL = 9
+
+
+def _sloped(x: tirx.Expr, slope: tirx.Expr) -> tirx.Expr:
+    return tirx.Select(x < number(0, x), x * slope, x)
+
+
+def _sloped_array(x: np.ndarray, slope: np.ndarray | float) -> np.ndarray:
+    return np.where(x < 0, x * slope, x)
+
+
+KINDS = {
+    "bias": Kind(lambda x, y: x + y, np.add, "add", CHANNEL),
+    "scale": Kind(lambda x, y: x * y, np.multiply, "multiply", CHANNEL),
+    "prelu": Kind(_sloped, _sloped_array, role=CHANNEL, growth=3),
+    "residual": Kind(lambda x, y: x + y, np.add, "add", LIKE_OUTPUT),
+    "multiply": Kind(lambda x, y: x * y, np.multiply, "multiply", LIKE_OUTPUT),
+    "relu": Kind(relu, lambda x: np.maximum(x, 0), growth=2),
+    "clip": Kind(clip, np.clip, growth=4, params=(0.0, 6.0)),
+    "leaky_relu": Kind(
+        lambda x, slope: _sloped(x, number(slope, x)), _sloped_array, growth=3, params=(0.1,)
+    ),
+    "sigmoid": Kind(tirx.sigmoid, lambda x: 1 / (1 + np.exp(-x)), "sigmoid", growth=_EXPONENTIAL),
+    "silu": Kind(
+        lambda x: x * tirx.sigmoid(x), lambda x: x / (1 + np.exp(-x)), "nn.silu", "", _EXPONENTIAL
+    ),
+    "hard_swish": Kind(
+        lambda x: x * clip(x * number(1 / 6, x) + number(0.5, x), 0, 1),
+        lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+        growth=5,
+    ),
+    "negative": Kind(lambda x: -x, np.negative, "negative"),
+    "abs": Kind(tirx.abs, np.abs, "abs"),
+    "sqrt": Kind(tirx.sqrt, np.sqrt, "sqrt"),
+    "rsqrt": Kind(lambda x: number(1, x) / tirx.sqrt(x), lambda x: 1 / np.sqrt(x), "rsqrt"),
+    "square": Kind(lambda x: x * x, np.square, "square", growth=2),
+    "exp": Kind(tirx.exp, np.exp, "exp", growth=_EXPONENTIAL),
+    "log": Kind(tirx.log, np.log, "log"),
+    "tanh": Kind(tirx.tanh, np.tanh, "tanh", growth=_EXPONENTIAL),
+    "floor": Kind(tirx.floor, np.floor, "floor"),
+    "ceil": Kind(tirx.ceil, np.ceil, "ceil"),
+}
+
+ALL_STEPS = frozenset(KINDS)
 #: Steps that take a tensor shaped like the output.
-TENSOR_STEPS = frozenset({"residual"})
-ACTIVATIONS = frozenset({"relu", "clip", "leaky_relu", "sigmoid", "silu", "hard_swish"})
-ALL_STEPS = CHANNEL_STEPS | TENSOR_STEPS | ACTIVATIONS
+TENSOR_STEPS = frozenset(name for name, kind in KINDS.items() if kind.role == LIKE_OUTPUT)
+#: The keys in logs of release cb4f470 end before the first step that is not one of these.
+FIRST_STEPS = frozenset(
+    {"bias", "scale", "prelu", "residual"}
+    | {"relu", "clip", "leaky_relu", "sigmoid", "silu", "hard_swish"}
+)
 
 
 @dataclass(frozen=True)
@@ -18,14 +89,22 @@ class Step:
     params: tuple[float, ...] = ()
 
     @property
+    def role(self) -> str:
+        """The role of the tensor that the step reads, or nothing."""
+        return KINDS[self.kind].role
+
+    @property
     def takes_operand(self) -> bool:
         """Whether the step reads a tensor of its own."""
-        return self.kind not in ACTIVATIONS
+        return bool(self.role)
 
 
 Epilogue = tuple[Step, ...]
 
+_BY_OPERATOR = {(kind.operator, kind.role): name for name, kind in KINDS.items() if kind.operator}
 
-def describe(epilogue: Epilogue) -> str:
-    """The steps as a suffix for a workload's description."""
-    return "".join(f" +{step.kind}" for step in epilogue)
+
+def step_for(operator: str, role: str = "") -> Step | None:
+    """The step that stands for a Relax operator whose other operand, if any, has `role`."""
+    name = _BY_OPERATOR.get((operator, role))
+    return Step(name) if name else None

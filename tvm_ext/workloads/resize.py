@@ -1,10 +1,13 @@
 """Resize with the full meaning of ONNX's, reduced to a table of taps for each axis."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+
+from tvm_ext.workloads.base import Operand, Workload, describe, text
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Taps:
 
 
 @dataclass(frozen=True)
-class Resize:
+class Resize(Workload):
     """A resize of any axes. `scales` and `roi` have one entry for each axis of `shape`.
 
     A scale is kept beside its size because coordinates come from the scale, which differs from
@@ -143,6 +146,25 @@ class Resize:
         total = weight.sum(axis=1, keepdims=True)
         return index, weight / np.where(total == 0, 1, total)
 
+    @property
+    def inputs(self) -> Sequence[Operand]:
+        return [Operand("data", self.shape)]
+
+    @property
+    def outputs(self) -> Sequence[Operand]:
+        return [Operand("out", self.out_shape)]
+
+    @property
+    def tolerance(self) -> float:
+        return 0 if self.mode == "nearest" else super().tolerance
+
+    def reference(self, *arrays: np.ndarray) -> np.ndarray:
+        (x,) = arrays
+        for axis in self.axes:
+            taps = self.taps(axis)
+            mixed = (np.moveaxis(x, axis, -1)[..., taps.index] * taps.weight).sum(-1)
+            x = np.moveaxis(np.where(taps.outside, self.extrapolation_value, mixed), -1, axis)
+        return x
+
     def __str__(self) -> str:
-        before, after = ("x".join(map(str, shape)) for shape in (self.shape, self.out_shape))
-        return f"{self.mode} {before} -> {after}"
+        return f"{self.mode} {text(self.shape)} -> {text(self.out_shape)}{describe(self)}"
