@@ -35,6 +35,8 @@ def test_the_stored_sample_is_read_and_written_alike():
     [
         "\ufeff" + TEXT.replace("\n", "\r\n"),
         "\n  \n" + TEXT.replace("\n", "\n\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace("\n", "\r") + LINES[0][:200],
         TEXT.rstrip(),
         TEXT + LINES[0][:5],
         TEXT + LINES[0][:-1],
@@ -42,7 +44,10 @@ def test_the_stored_sample_is_read_and_written_alike():
         TEXT + LINES[0][:200] + "\0" * 50,
         "".join(json.dumps(json.loads(line), sort_keys=True) + "\n" for line in LINES),
     ],
-    ids=["windows", "blanks", "no-end", "torn-early", "torn-late", "torn", "zeros", "reordered"],
+    ids=[
+        *("windows", "blanks", "cr", "cr-torn", "no-end"),
+        *("torn-early", "torn-late", "torn", "zeros", "reordered"),
+    ],
 )
 def test_harmless_damage_is_read_through_and_appended_to(log, text):
     log.write_bytes(text.encode())
@@ -71,6 +76,24 @@ def test_other_damage_is_reported_with_its_line(log, line):
     log.write_text(f"{LINES[0]}\n\n{line}\n{TEXT}")
     with pytest.raises(tvm_ext.Error, match="line 3, is not a tuning record"):
         autotvm.apply_history_best(log)
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        *((TEXT.encode(each), "is UTF-16") for each in ("utf-16", "utf-16-le", "utf-16-be")),
+        (f"\r\n{TEXT}".encode("utf-16"), "is UTF-16"),
+        ("".join(LINES).encode(), "not JSON"),
+        (LINES[0].replace("0.003", "9" * 5000).encode(), "too many digits"),
+        (LINES[0].replace("0.003", "9" * 400).encode(), "not a positive number"),
+        (LINES[0].replace("0.003", "[" * 100_000).encode(), "nested too deeply"),
+    ],
+    ids=range(8),
+)
+def test_a_log_that_cannot_be_read_says_why(log, contents, cause):
+    log.write_bytes(contents)
+    with pytest.raises(tvm_ext.Error, match=cause):
+        logs.read(log)
 
 
 def test_logs_of_other_versions_are_recognised(log):
@@ -131,7 +154,7 @@ def test_logs_merge_and_are_cut_to_their_best(tmp_path, log, capsys):
 
 def test_a_file_that_is_no_log_is_never_written_to(model, capsys):
     before = model.read_bytes()
-    for arguments in (["tune", model], ["records", SAMPLE]):
+    for arguments in (["tune", "espcn"], ["records", SAMPLE]):
         status, _, errors = tuning.command(capsys, *arguments, "-o", model)
         assert status == 1
         assert "not a tuning record" in errors

@@ -54,6 +54,10 @@ def test_host_drops_extensions_that_a_hypervisor_hides(monkeypatch):
         ({"kind": "llvm", "colour": "red"}, "colour"),
         ("{kind", "not valid JSON"),
         ("absent.toml", "No such file"),
+        pytest.param('{"kind":' + "[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(f'{{"kind":"llvm","num-cores":{"9" * 5000}}}', "too many digits", id="long"),
+        (f'{{"kind": "llvm", "num-cores": {10**30}}}', "refuses"),
+        (f'{{"kind": "llvm", "num-cores": {10**15}}}', "from 1 to 4096"),
     ],
 )
 def test_unknown_targets(spec, message):
@@ -69,6 +73,8 @@ def test_unknown_targets(spec, message):
         'format = "1"\n' + CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r").replace(" ", "\N{NO-BREAK SPACE}"),
+        CLEAN.replace("vector_width = 128", 'Vector-Width = "128-bit"').replace('"1m"', "1.0 MiB"),
         CLEAN.replace(" = ", "\t=   ").replace("\n", "  # a note\n\n  "),
         CLEAN.replace('"32k"', '" 32 KiB "').replace('"1m"', "1048576"),
         CLEAN.replace('l1 = "32k"', "L1 = 32 KB").replace("128", '"16 bytes"'),
@@ -91,6 +97,11 @@ def test_a_description_as_people_type_it(tmp_path, contents):
         (CLEAN + "format = 2", "Upgrade"),
         (CLEAN + 'mcpu = "cortex-a722"', "cortex-a72"),
         (CLEAN + "l3 :", "line 6"),
+        pytest.param(CLEAN + "name = " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param(CLEAN + "name" + ".a" * 2000 + " = 1", "nested too deeply", id="dotted"),
+        pytest.param(CLEAN.replace("= 2", "= " + "9" * 5000), "too many digits", id="long"),
+        pytest.param(CLEAN.replace("= 2", "= 0x" + "9" * 5000), "too many digits", id="hex"),
+        pytest.param(CLEAN.replace("32k", "9" * 5000 + "k"), "not a whole number", id="quoted"),
     ],
 )
 def test_a_faulty_description(tmp_path, contents, message):

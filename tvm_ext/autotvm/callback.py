@@ -4,13 +4,16 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tvm_ext.records import log
 from tvm_ext.records.record import Record
 from tvm_ext.support import files
 from tvm_ext.support.errors import Error
 from tvm_ext.support.files import PathLike
+
+if TYPE_CHECKING:
+    from tvm_ext.autotvm.tuner import Tuner
 
 __all__ = ["log_to_file", "progress_bar"]
 
@@ -26,7 +29,7 @@ class LogToFile:
         files.check_writable(path)
         self.path = path
 
-    def __call__(self, tuner: Any, record: Record) -> None:
+    def __call__(self, tuner: "Tuner", record: Record) -> None:
         self.append([record])
 
     def append(self, records: Sequence[Record]) -> None:
@@ -43,11 +46,11 @@ def log_to_file(path: PathLike) -> LogToFile:
     return LogToFile(path)
 
 
-def progress_bar(total: int, prefix: str = "") -> Callable[[Any, Record], None]:
+def progress_bar(total: int, prefix: str = "") -> Callable[["Tuner", Record], None]:
     """Show the trials done and the best time on stderr; off a terminal, at every tenth of them."""
     start = time.monotonic()
 
-    def show(tuner: Any, record: Record) -> None:
+    def show(tuner: "Tuner", record: Record) -> None:
         last = tuner.trials >= min(total, tuner.n_trial) or not tuner.has_next()
         redraws = sys.stderr.isatty()
         if not (redraws or last or tuner.trials % max(total // 10, 1) == 0):

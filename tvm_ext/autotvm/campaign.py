@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tvm_ext.autotvm import rematch
 from tvm_ext.autotvm.callback import LogToFile
@@ -83,7 +82,12 @@ class Campaign:
     """The tuning of a model's tasks into one log, from which it also resumes."""
 
     def __init__(
-        self, tasks: Sequence[Task], kind: Any, trials: Trials, log: LogToFile, seed: int = 0
+        self,
+        tasks: Sequence[Task],
+        kind: type[Tuner],
+        trials: Trials,
+        log: LogToFile,
+        seed: int = 0,
     ) -> None:
         self._trials, self._log = trials, log
         self._tuners: dict[Task, Tuner] = {}

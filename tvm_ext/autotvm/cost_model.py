@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -29,7 +29,7 @@ _MOST_ROWS = 1500
 _FOREIGN_ROWS_WORTH = 6
 
 
-def features(name: str, args: Any, knobs: Mapping[str, Any]) -> Features:
+def features(name: str, args: object, knobs: Mapping[str, object]) -> Features:
     """Numbers for a config. They go by the knobs' names, which related templates share."""
     found = {f"is {name}": 1.0, **dict(_numbers("args", args))}
     for knob, value in knobs.items():
@@ -37,7 +37,7 @@ def features(name: str, args: Any, knobs: Mapping[str, Any]) -> Features:
     return found
 
 
-def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
+def _numbers(name: str, value: object) -> Iterator[tuple[str, float]]:
     if isinstance(value, int | float):
         if math.isfinite(value) and abs(value) < 1e30:
             yield name, float(value)
@@ -102,7 +102,7 @@ def _matrix(rows: Sequence[Features], columns: Mapping[str, int]) -> np.ndarray:
     return matrix
 
 
-def _xgboost() -> Any:
+def _xgboost() -> ModuleType:
     try:
         import xgboost
     except (ImportError, ValueError) as error:

@@ -195,7 +195,7 @@ class Tuner(abc.ABC):
         return list(found)
 
 
-def _identity(record: Record) -> tuple[Any, ...]:
+def _identity(record: Record) -> tuple[object, ...]:
     return record.timestamp, record.position
 
 

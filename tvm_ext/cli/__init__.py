@@ -1,5 +1,6 @@
 """The `tvm-ext` command."""
 
+import re
 import sys
 import warnings
 from importlib import metadata
@@ -10,8 +11,22 @@ import typer
 from tvm_ext.cli import startup  # noqa: F401  (before TVM is imported)
 
 # isort: split
-from tvm_ext.cli import bench, board, cache, check, doctor, export, models, tune
+from tvm_ext.cli import (
+    bench,
+    board,
+    cache,
+    check,
+    doctor,
+    export,
+    models,
+    overwriting,
+    terminal,
+    tune,
+)
 from tvm_ext.support.errors import Error, Notice
+
+#: Longer than any file's name.
+_ENDLESS_NUMBER = re.compile(r"\d{256}")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -50,7 +65,7 @@ def _options(
 def _show_notices_plainly() -> None:
     usual = warnings.showwarning
 
-    def show(message: Any, category: Any, *where: Any, **more: Any) -> None:
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, Notice):
             print(f"note: {message}", file=sys.stderr)
         else:
@@ -59,11 +74,21 @@ def _show_notices_plainly() -> None:
     warnings.showwarning = show
 
 
+def _check_numbers(arguments: list[str]) -> None:
+    """Python refuses to convert thousands of digits, and a float overflows at 309."""
+    for argument in arguments:
+        if _ENDLESS_NUMBER.search(argument):
+            raise Error(
+                f"{argument[:40]}... has a number with too many digits.", "Mend that number."
+            )
+
+
 def main(argv: list[str] | None = None) -> None:
     """Run the command. An error that the user can mend is printed without a traceback."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), terminal.guarded(), overwriting.one_command():
         _show_notices_plainly()
         try:
+            _check_numbers(sys.argv[1:] if argv is None else argv)
             app(argv, prog_name="tvm-ext")
         except Error as error:
             print(f"error: {error}", file=sys.stderr)

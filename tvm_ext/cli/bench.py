@@ -1,17 +1,16 @@
 """`tvm-ext bench`."""
 
+import functools
 import json
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
 from tvm_ext import api, targets
-from tvm_ext.cli import options
+from tvm_ext.cli import options, overwriting, terminal
 from tvm_ext.support import files
 from tvm_ext.support.errors import Error
-from tvm_ext.support.plugins import import_plugins
 
 if TYPE_CHECKING:
     from tvm_ext.bench.contest import Contest
@@ -81,7 +80,8 @@ def bench(
     from tvm_ext.bench.contest import Contest
 
     op, *words = source.split() or [""]
-    import_plugins(plugin)
+    overwriting.declare(source, json_file, csv_file, html_file, log=log)
+    options.plugins(plugin)
     is_op = operators.is_op(op.lower()) and not Path(source).is_file()
     on_board = options.names_a_board(rpc_tracker, rpc_key)
     for wrong, cause, remedy in (
@@ -95,7 +95,6 @@ def bench(
     ):
         if wrong:
             raise Error(cause, remedy)
-    _check_outputs([json_file, csv_file, html_file], [source, inputs, log, *(tuning_records or ())])
     names = None if against is None else against.lower().replace(",", " ").split()
     contest = Contest(
         source,
@@ -108,7 +107,7 @@ def bench(
         options.placement(device, None, on_host, strict) | options.libraries(libs, tf32),
     )
     board = (rpc_tracker, rpc_key)
-    with options.applying(tuning_records), options.showing_progress():
+    with options.applying(tuning_records), terminal.showing_progress():
         if is_op or per_layer:
             workload = operators.parse(op.lower(), [*words, *(fields or ())]) if is_op else None
             results, text, data, problem = _layers(contest, workload, names, rounds, board, log)
@@ -126,29 +125,22 @@ def bench(
     if profile:
         from tvm_ext.bench import profile as profiling
 
-        with options.applying(tuning_records), options.showing_progress():
+        with options.applying(tuning_records), terminal.showing_progress():
             text = profiling.report(contest, inputs)
         print(f"\n{text}")
     if problem:
         raise Error(problem)
 
 
-def _check_outputs(outputs: list[Path | None], others: list[str | Path | None]) -> None:
-    taken = {os.path.realpath(each) for each in others if each}
-    for path in filter(None, outputs):
-        files.check_writable(path)
-        if os.path.realpath(path) in taken:
-            raise Error(f"{path} is named twice, so one would be lost.", "Choose another name.")
-        taken.add(os.path.realpath(path))
-
-
 def _model(
     contest: "Contest", names: list[str] | None, inputs: Path | None, rounds: int, board: _Board
 ) -> _Results:
+    from tvm_ext import boards
     from tvm_ext.bench import local, remote, report
 
-    if any(board):
-        outcome = remote.run(contest, names, inputs, rounds, lambda: options.board(*board))
+    if options.names_a_board(*board):
+        connect = functools.partial(boards.connect, *map(str, board))
+        outcome = remote.run(contest, names, inputs, rounds, connect)
     else:
         outcome = local.run(contest, names, inputs, rounds)
     problem = report.problem(outcome)

@@ -2,10 +2,9 @@
 
 import typer
 
-from tvm_ext.cli import options
+from tvm_ext.cli import options, terminal
 from tvm_ext.runtime import saved
 from tvm_ext.support.errors import Error
-from tvm_ext.support.plugins import import_plugins
 
 
 def check(
@@ -33,12 +32,12 @@ def check(
             f"{source} is already compiled, so there is nothing to compare it with.",
             "Give the model that it was made from, and the same options.",
         )
-    import_plugins(plugin)
+    options.plugins(plugin)
     settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
     shapes = options.shapes(input_shapes)
     with (
         options.applying(tuning_records),
-        options.showing_progress(),
+        terminal.showing_progress(),
         options.board(rpc_tracker, rpc_key) as session,
     ):
         chosen = options.resolved(target, session, winograd=winograd, **settings)

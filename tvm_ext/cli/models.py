@@ -6,18 +6,18 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from tvm_ffi import Module
 
 from tvm_ext import api, targets
-from tvm_ext.cli import options
+from tvm_ext.cli import options, overwriting, terminal
 from tvm_ext.codegen import building
 from tvm_ext.codegen.scheduled import Scheduled, schedule
 from tvm_ext.runtime import arrays, saved
 from tvm_ext.runtime import explain as explaining
 from tvm_ext.runtime.model import load
 from tvm_ext.runtime.signature import Signature
-from tvm_ext.support import files, progress
+from tvm_ext.support import files, progress, text
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.support.plugins import import_plugins
 
 _CODE_FORMS = {"tir": "tir", "ll": "ll", "asm": "s", "cl": "cl"}
 
@@ -26,7 +26,7 @@ def _plan(source: str, chosen: Any, input_shapes: str | None) -> Scheduled:
     return schedule(api.prepare(source, options.shapes(input_shapes)), chosen)
 
 
-def _code(module: Any, form: str) -> str:
+def _code(module: Module, form: str) -> str:
     """The source of the kernels among the imports of `module`, however deep."""
     kind = "opencl" if form == "cl" else "llvm"
     return "".join(
@@ -35,7 +35,7 @@ def _code(module: Any, form: str) -> str:
     )
 
 
-def _is_compiled(source: str, *compile_options: Any) -> bool:
+def _is_compiled(source: str, *compile_options: object) -> bool:
     compiled = saved.is_library(source)
     if compiled and any(compile_options):
         raise Error(f"{source} is already compiled.", "Leave out the options for compiling.")
@@ -69,19 +69,14 @@ def compile_command(
     forms = [form.strip() for form in dump_code.split(",") if form.strip()]
     for form in set(forms) - set(_CODE_FORMS):
         raise Error(f"--dump-code has the unknown form {form!r}.", suggest(form, _CODE_FORMS))
-    files.check_writable(output)
-    if output.exists() and Path(source).exists() and output.samefile(source):
-        raise Error(f"The output {output} would replace the model.", "Choose another --output.")
-    if output.exists() and any(
-        each.exists() and output.samefile(each) for each in tuning_records or ()
-    ):
-        raise Error(f"The output {output} would replace a log.", "Choose another --output.")
-    import_plugins(plugin)
+    dumps = {form: Path(f"{output}.{_CODE_FORMS[form]}") for form in forms}
+    overwriting.declare(source, output, *dumps.values())
+    options.plugins(plugin)
     settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
     chosen = options.resolved(target, winograd=winograd, **settings)
     if "cl" in forms and not targets.is_gpu(chosen):
         raise Error("A model for a CPU has no OpenCL code to dump.", "Add --target opencl.")
-    with options.applying(tuning_records), options.showing_progress():
+    with options.applying(tuning_records), terminal.showing_progress():
         plan = _plan(source, chosen, input_shapes)
         # Only TVM's own build keeps the kernels' source.
         whole = building.Whole(plan) if set(forms) - {"tir"} else None
@@ -89,8 +84,7 @@ def compile_command(
         progress.report("Linking")
         code.save(output)
     print(f"Wrote {output}")
-    for form in forms:
-        path = output.with_name(f"{output.name}.{_CODE_FORMS[form]}")
+    for form, path in dumps.items():
         with files.atomic_path(path) as staged:
             staged.write_text(
                 _code(whole.executable.mod, form)
@@ -134,10 +128,9 @@ def run(
     )
     compiled = _is_compiled(source, *for_compiling, not winograd)
     settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
-    if outputs:
-        arrays.check_outputs_path(outputs)
-    import_plugins(plugin)
-    with options.applying(tuning_records), options.showing_progress():
+    overwriting.declare(source, outputs)
+    options.plugins(plugin)
+    with options.applying(tuning_records), terminal.showing_progress():
         model: Any = source
         if compiled:
             manifest = saved.read_manifest(source)
@@ -165,7 +158,7 @@ def run(
         print("No --inputs were given, so these come from random ones.")
     for port, result in zip(signature.outputs, results, strict=True):
         spread = f", from {np.min(result):.6g} to {np.max(result):.6g}" if result.size else ""
-        print(f"{port.name}: {result.dtype} {list(result.shape)}{spread}")
+        print(f"{text.line(port.name)}: {result.dtype} {list(result.shape)}{spread}")
     if outputs:
         arrays.write_outputs(outputs, signature, results)
         print(f"Wrote {outputs}")
@@ -191,9 +184,9 @@ def explain(
     if _is_compiled(source, target, input_shapes, plugin, tuning_records, settings, not winograd):
         manifest = saved.read_manifest(source)
     else:
-        import_plugins(plugin)
-        with options.applying(tuning_records), options.showing_progress():
+        options.plugins(plugin)
+        with options.applying(tuning_records), terminal.showing_progress():
             chosen = options.resolved(target, winograd=winograd, **settings)
             manifest = _plan(source, chosen, input_shapes).manifest
-    text = json.dumps(manifest.as_json(), indent=2, default=repr)
-    print(text if as_json else explaining.render(manifest))
+    stored = json.dumps(manifest.as_json(), indent=2, default=repr)
+    print(stored if as_json else explaining.render(manifest))

@@ -1,20 +1,23 @@
-"""The options and the progress display that several commands share."""
+"""The options that several commands share."""
 
 import contextlib
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from tvm.target import Target as TvmTarget
 
 from tvm_ext import api, targets
+from tvm_ext.cli import overwriting
 from tvm_ext.records import record, store
-from tvm_ext.support import progress
 from tvm_ext.support.errors import Error
+from tvm_ext.support.plugins import import_plugins
+
+if TYPE_CHECKING:
+    from tvm_ext.autotvm.measure import Runner
+    from tvm_ext.boards import Session
 
 Source = Annotated[
     str,
@@ -63,7 +66,7 @@ Records = Annotated[
 _EMULATED = "emulated:"
 
 
-def target(text: str | None) -> Any:
+def target(text: str | None) -> str | TvmTarget:
     """The value of --target. "emulated:NAME" takes the records that an emulator gave."""
     if text and text.startswith(_EMULATED):
         return targets.emulated(text.removeprefix(_EMULATED))
@@ -89,7 +92,7 @@ def libraries(libs: str | None, tf32: bool) -> dict[str, Any]:
 
 def runner(
     tracker: str | None, key: str | None, timeout: float, text: str | None, **settings: Any
-) -> tuple[Any, Any]:
+) -> tuple["Runner", TvmTarget]:
     """What measures single kernels, here or on the boards of `key`, and the target for that."""
     from tvm_ext import autotvm
 
@@ -99,12 +102,12 @@ def runner(
 
     with board(tracker, key) as session:
         chosen = resolved(text, session, **settings)
-        if not session.emulated and targets.is_emulated(chosen):
+        if session and not session.emulated and targets.is_emulated(chosen):
             raise Error(f"Board {key} is no emulator.", "Leave out --target.")
     return autotvm.RPCRunner(str(key), *parse_address(str(tracker)), timeout=timeout), chosen
 
 
-def resolved(text: str | None, session: Any = None, **settings: Any) -> Any:
+def resolved(text: str | None, session: "Session | None" = None, **settings: Any) -> TvmTarget:
     """The target that --target and `settings` mean, here or on the board of `session`."""
     if session is None:
         return api.supported_target(targets.target(target(text), **settings))
@@ -113,7 +116,7 @@ def resolved(text: str | None, session: Any = None, **settings: Any) -> Any:
     return target_for(session, text and target(text), **settings)
 
 
-def target_text(chosen: Any, given: str | None) -> str:
+def target_text(chosen: TvmTarget, given: str | None) -> str:
     """A short value of --target that takes the same records as `chosen`."""
     prefix = _EMULATED if targets.is_emulated(chosen) else ""
     for name in (given or "host", targets.hardware(chosen).name):
@@ -138,7 +141,7 @@ def names_a_board(tracker: str | None, key: str | None) -> bool:
     return tracker is not None
 
 
-def shapes(text: str | None) -> Any:
+def shapes(text: str | None) -> dict[str, tuple[int, ...]] | None:
     """The value of --input-shapes."""
     from tvm_ext.frontends import parse_input_shapes
 
@@ -146,7 +149,7 @@ def shapes(text: str | None) -> Any:
 
 
 @contextlib.contextmanager
-def board(tracker: str | None, key: str | None) -> Iterator[Any]:
+def board(tracker: str | None, key: str | None) -> Iterator["Session | None"]:
     """A session with the board that --rpc-tracker and --rpc-key name, or None without them."""
     if not names_a_board(tracker, key):
         yield None
@@ -157,23 +160,7 @@ def board(tracker: str | None, key: str | None) -> Iterator[Any]:
         yield session
 
 
-@contextlib.contextmanager
-def showing_progress() -> Iterator[None]:
-    """Show progress on stderr: a bar on a terminal, and otherwise a line for each activity."""
-    console = Console(stderr=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    display = Progress(*columns, console=console, transient=True, refresh_per_second=2)
-    task, last = display.add_task("", total=None), ""
-
-    def listen(activity: str, done: int, total: int | None) -> None:
-        nonlocal task, last
-        if activity != last and not console.is_terminal:
-            print(f"{activity}...", file=sys.stderr, flush=True)
-        elif activity != last:
-            display.remove_task(task)
-            task = display.add_task(activity, total=total)
-        display.update(task, completed=done, total=total)
-        last = activity
-
-    with display if console.is_terminal else contextlib.nullcontext(), progress.listening(listen):
-        yield
+def plugins(names: list[str] | None) -> None:
+    """Import the values of --plugin."""
+    import_plugins(names)
+    overwriting.check_modules()

@@ -10,10 +10,9 @@ from typing import Annotated
 import typer
 
 from tvm_ext import targets
-from tvm_ext.cli import options
+from tvm_ext.cli import options, overwriting, terminal
 from tvm_ext.runtime import saved
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.support.plugins import import_plugins
 
 _TUNERS = {"xgb": "XGBTuner", "random": "RandomTuner", "gridsearch": "GridSearchTuner"}
 _INTERRUPTED = 130
@@ -64,13 +63,14 @@ def tune(
     if saved.is_library(source):
         raise Error(f"{source} is already compiled.", "Give the model that it was made from.")
     output = output or Path(f"{Path(source).stem.replace(':', '-')}.jsonl")
+    overwriting.declare(source, log=output)
     log = autotvm.callback.log_to_file(output)
     builder = autotvm.LocalBuilder(timeout, parallel)
     shapes = options.shapes(input_shapes)
-    import_plugins(plugin)
+    options.plugins(plugin)
     budget = campaign.Budget(trials, minutes and started + 60 * minutes, early_stopping)
     try:
-        with options.showing_progress():
+        with terminal.showing_progress():
             settings = options.placement(device) | options.libraries(libs, tf32)
             runner, chosen = options.runner(
                 rpc_tracker, rpc_key, timeout, target, winograd=winograd, **settings

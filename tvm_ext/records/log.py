@@ -5,6 +5,7 @@ import fcntl
 import gc
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,13 @@ _AFTER_INPUT = ', "config": '
 #: A power cut can leave zeros where a line was to be.
 _BLANK = " \t\r\n\0\ufeff"
 _LONGEST_LINE = 1 << 20
+#: How UTF-16 looks when it is read as UTF-8: its mark, or ASCII with a zero after each letter.
+_UTF16 = re.compile("\ufffd\ufffd(\0|.\0|$)|([ -~]\0){8}")
+_UNREADABLE = {
+    RecursionError: "it is nested too deeply",
+    ValueError: "it has a number with too many digits",
+}
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def read(path: PathLike) -> list[Record]:
@@ -30,14 +38,14 @@ def stream(path: PathLike) -> Iterator[Record]:
     """The log's records, one by one. A last line that was cut short is passed over."""
     keys: dict[str, Key] = {}
     try:
-        with Path(path).open(encoding="utf-8", errors="replace", newline="\n") as lines:
+        with Path(path).open(encoding="utf-8", errors="replace") as lines:
             for number, line in enumerate(lines, 1):
                 line = line.strip(_BLANK)
                 if not line or line[0] == "#":
                     continue
                 try:
                     yield _parse(line, keys)
-                except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError) as error:
+                except _DAMAGE as error:
                     if not _is_torn(line) or any(later.strip(_BLANK) for later in lines):
                         raise _refusal(path, number, line, error) from None
     except OSError as error:
@@ -82,10 +90,18 @@ def _loads(line: str) -> Any:
 def _is_torn(line: str) -> bool:
     """Whether `line` is the start of a record without its end."""
     line = line.strip(_BLANK)
-    return bool(line) and _OPENING.startswith(line[: len(_OPENING)]) and _loads(line) is None
+    try:
+        json.JSONDecoder().raw_decode(line)
+    except json.JSONDecodeError:
+        return bool(line) and _OPENING.startswith(line[: len(_OPENING)])
+    except (ValueError, RecursionError):
+        pass  # We write nothing so long or so deep.
+    return False
 
 
 def _refusal(path: PathLike, number: int, line: str, error: Exception) -> Error:
+    if _UTF16.match(line):
+        return Error(f"{path} is UTF-16 text, but a tuning log is UTF-8.", "Save it as UTF-8.")
     data, where = _loads(line), f"{path}, line {number},"
     version = data.get("version", data.get("v")) if isinstance(data, dict) else None
     if isinstance(version, str) and version.startswith("tvm_ext/") and version != VERSION:
@@ -97,8 +113,10 @@ def _refusal(path: PathLike, number: int, line: str, error: Exception) -> Error:
             "Tune again with tvm-ext tune, into a new log.",
         )
     reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)[:100]
+    if data is None:
+        reason = _UNREADABLE.get(type(error), "it is not JSON")
     return Error(
-        f"{where} is not a tuning record: {'it is not JSON' if data is None else reason}.",
+        f"{where} is not a tuning record: {reason}.",
         "If this is a tuning log, delete or mend that line; the others stay valid.",
     )
 
@@ -152,7 +170,7 @@ def _end_with_a_whole_line(descriptor: int) -> int:
     size = os.fstat(descriptor).st_size
     start = max(size - _LONGEST_LINE, 0)
     tail = os.pread(descriptor, size - start, start)
-    before, newline, last = tail.rstrip(b" \t\r\n\0").rpartition(b"\n")
+    before, newline, last = tail.rstrip(b" \t\r\n\0").replace(b"\r", b"\n").rpartition(b"\n")
     if _is_torn(last.decode(errors="replace")):
         size = start + len(before + newline)
         os.ftruncate(descriptor, size)

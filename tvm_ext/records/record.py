@@ -16,6 +16,8 @@ from tvm_ext.records import keys, versions
 from tvm_ext.support.versions import SUPPORTED
 
 VERSION = "tvm_ext/1"
+#: No time comes near this, and below it their sums and products stay finite.
+_LARGEST = 1e100
 
 
 class ErrorNo(enum.IntEnum):
@@ -132,6 +134,10 @@ def decode_key(data: Any) -> Key:
     return Key(canonical(where), name, canonical(args), canonical(kwargs))
 
 
+def _is_positive(number: float) -> bool:
+    return 0 < number < _LARGEST
+
+
 def decode(key: Key, data: dict[str, Any]) -> Record:
     """The record, given the rest of its line. Raises `ValueError`, `TypeError` or `KeyError`."""
     config = data["config"]
@@ -139,16 +145,16 @@ def decode(key: Key, data: dict[str, Any]) -> Record:
     if type(error_no) is not int or type(costs) is not list or not (costs or error_no):
         raise ValueError('"result" is not [costs, error_no, all_cost, timestamp]')
     for cost in costs:
-        if not 0 < cost < math.inf:
+        if not _is_positive(cost):
             raise ValueError("a cost is not a positive number")
     entity, code_hash = config["entity"], config["code_hash"]
     for name, _, _ in entity:
         if type(name) is not str:
             raise ValueError("a knob has no name")
-    if type(code_hash) is not str or not math.isfinite(timestamp + all_cost):
+    if type(code_hash) is not str or not abs(timestamp) + abs(all_cost) < _LARGEST:
         raise ValueError("the code hash or a time is not valid")
     rematch = Rematch(**data["rematch"]) if "rematch" in data else None
-    if rematch and not (0 < rematch.ratio < math.inf and 0 < rematch.seconds < math.inf):
+    if rematch and not (_is_positive(rematch.ratio) and _is_positive(rematch.seconds)):
         raise ValueError('"rematch" has a number that is not positive')
     return Record(
         key,

@@ -1,17 +1,20 @@
 """Reads and writes a model's inputs and outputs as NumPy files."""
 
 import zipfile
-import zlib
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
+from urllib.parse import quote
 
 import numpy as np
 
 from tvm_ext.runtime.signature import Signature
-from tvm_ext.support import files
-from tvm_ext.support.errors import Error, gist
+from tvm_ext.support import files, text
+from tvm_ext.support.errors import Error, gist, notice
 
 _MAGIC = (b"\x93NUMPY", b"PK")
+#: Of a name, so that even its escaped form fits a zip file's 65,535 bytes.
+_MOST_CHARACTERS = 5000
 
 
 def read_inputs(path: Path, signature: Signature) -> list[np.ndarray]:
@@ -21,16 +24,26 @@ def read_inputs(path: Path, signature: Signature) -> list[np.ndarray]:
             if not file.read(6).startswith(_MAGIC):
                 raise Error(f"{path} is not a NumPy file.", "Write it with numpy.savez or save.")
             file.seek(0)
-            stored = np.load(file, allow_pickle=False)
-            named = {"arr_0": stored} if isinstance(stored, np.ndarray) else dict(stored)
+            named = _load(file, path)
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise Error(f"Cannot read {path}: {gist(error)}", "Save plain arrays in it.") from None
+    ports = {_member(port.name): port.name for port in signature.inputs}
+    named = {ports.get(name, name): array for name, array in named.items()}
     unnamed = [f"arr_{index}" for index in range(len(named))]
     if set(named) == set(unnamed) and not set(named) & {port.name for port in signature.inputs}:
         return signature.bind([named[name] for name in unnamed], {})
     return signature.bind((), named)
+
+
+def _load(file: BinaryIO, path: Path) -> dict[str, np.ndarray]:
+    try:
+        stored = np.load(file, allow_pickle=False)
+        return {"arr_0": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except Exception as error:  # Damage surfaces in zipfile, a decompressor or Python's parser.
+        raise Error(
+            f"Cannot read {path}: {gist(error)}",
+            "It is damaged, or holds more than plain arrays. Save it again.",
+        ) from None
 
 
 def random_inputs(signature: Signature) -> list[np.ndarray]:
@@ -44,10 +57,10 @@ def random_inputs(signature: Signature) -> list[np.ndarray]:
     return arrays
 
 
-def check_outputs_path(path: Path, signature: Signature | None = None) -> None:
+def check_outputs_path(path: Path, signature: Signature) -> None:
     """Fail before long work if the outputs could not be written to `path`."""
     files.check_writable(path)
-    if signature and path.suffix.lower() == ".npy" and len(signature.outputs) != 1:
+    if path.suffix.lower() == ".npy" and len(signature.outputs) != 1:
         raise Error(f"{path} can hold only one of the model's outputs.", "Name an .npz file.")
 
 
@@ -60,11 +73,27 @@ def write_outputs(path: Path, signature: Signature, outputs: Sequence[np.ndarray
             return
         # `np.savez` takes names as keywords, so an output called "file" would break it.
         with zipfile.ZipFile(file, "w") as archive:
-            for name, array in zip(_distinct(signature), outputs, strict=True):
+            for name, array in zip(_members(signature), outputs, strict=True):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array)
 
 
-def _distinct(signature: Signature) -> list[str]:
-    names = [port.name for port in signature.outputs]
-    return [name if name not in names[:at] else f"{name}_{at}" for at, name in enumerate(names)]
+def _members(signature: Signature) -> list[str]:
+    """A distinct name in an .npz file for each output."""
+    members: list[str] = []
+    for at, port in enumerate(signature.outputs):
+        name = _member(port.name)
+        while name in members:
+            name += f"_{at}"
+        if name != port.name:
+            notice(f"The output {port.name[:200]!r} is stored as {name[:200]!r}.")
+        members.append(name)
+    return members
+
+
+def _member(name: str) -> str:
+    """An .npz file is a zip file, so a name that would unpack outside its folder is escaped."""
+    name = name[:_MOST_CHARACTERS]
+    path = PureWindowsPath(f"{name}.npy")  # which takes either slash for a separator
+    is_safe = not path.root and ".." not in path.parts and text.line(name) == name
+    return name if is_safe else quote(name, safe="", errors="replace")

@@ -6,6 +6,7 @@ from typing import Any
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.runtime.saved import Manifest
+from tvm_ext.support import text
 from tvm_ext.support.tables import aligned
 
 _HEADINGS = ("layer", "workload", "implementation", "why", "knobs")
@@ -22,14 +23,16 @@ def render(manifest: Manifest) -> str:
         ]
     lines += [f"input   {port}" for port in manifest.signature.inputs]
     lines += [f"output  {port}" for port in manifest.signature.outputs]
-    if not manifest.layers:
-        return "\n".join([*lines, "", "No kernel here was scheduled by tvm_ext."])
-    rows = [_HEADINGS, *map(_cells, manifest.layers)]
-    table = aligned(_with_devices(manifest.layers) if manifest.on_gpu else rows)
-    counts = Counter(layer["implementation"] for layer in manifest.layers).most_common()
-    summary = ", ".join(f"{count} {name}" for name, count in counts)
-    lines += ["", *table, "", f"{len(manifest.layers)} layers: {summary}"]
-    return "\n".join([*lines, _traffic(manifest.layers)] if manifest.on_gpu else lines)
+    if manifest.layers:
+        rows = [_HEADINGS, *map(_cells, manifest.layers)]
+        table = aligned(_with_devices(manifest.layers) if manifest.on_gpu else rows)
+        counts = Counter(layer["implementation"] for layer in manifest.layers).most_common()
+        summary = ", ".join(f"{count} {name}" for name, count in counts)
+        lines += ["", *table, "", f"{len(manifest.layers)} layers: {summary}"]
+        lines += [_traffic(manifest.layers)] if manifest.on_gpu else []
+    else:
+        lines += ["", "No kernel here was scheduled by tvm_ext."]
+    return "\n".join(map(text.line, lines))
 
 
 def _with_devices(layers: list[dict[str, Any]]) -> list[tuple[str, ...]]:
@@ -71,5 +74,5 @@ def _cells(layer: dict[str, Any]) -> tuple[str, ...]:
     )
 
 
-def _knob(value: Any) -> str:
+def _knob(value: object) -> str:
     return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)

@@ -7,12 +7,14 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
+from tvm_ext.support import text
+
 
 class Error(Exception):
     """Anything that a user can cause. The message gives the cause, then the remedy."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
-        super().__init__(f"{cause}\n{remedy}" if remedy else cause)
+        super().__init__(text.lines(f"{cause}\n{remedy}" if remedy else str(cause)))
 
     @property
     def cause(self) -> str:
@@ -33,7 +35,8 @@ class Notice(UserWarning):
 
 
 _given: set[str] = set()
-_SCRIPT = re.compile(r"# |@[IRT]\.|with [RT]\.|for \w+(, \w+)* in ")
+_SCRIPT = re.compile(r"# |@[IRT]\.|with [RT]\.|for \w+(, \w+)* in |Error in pass: |Location \(TVM")
+_OVERFLOW = re.compile(r"Literal value (\d+) exceeds range of int32")
 _IR = re.compile(r"\s*\b(?:[RT]|ir|tirx|relax)\.[\w.]+\(")
 
 
@@ -42,21 +45,39 @@ def notice(message: str, *, once: bool = False) -> None:
     if once and message in _given:
         return
     _given.add(message)
-    warnings.warn(message, Notice, stacklevel=2)
+    warnings.warn(text.lines(message), Notice, stacklevel=2)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A remedy for a misspelt name: the nearest known one, or a list of them."""
     names = list(known)
-    listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    listed = ", ".join(map(text.line, names[:12])) + (", ..." if len(names) > 12 else "")
     close = difflib.get_close_matches(name, names, n=1)
-    return (f"Did you mean {close[0]}? " if close else "") + f"Known: {listed or 'none'}."
+    return (
+        f"Did you mean {text.line(close[0])}? " if close else ""
+    ) + f"Known: {listed or 'none'}."
+
+
+@contextlib.contextmanager
+def refusing_extremes(what: str) -> Iterator[None]:
+    """Around a parser whose own errors are dealt with: Python's limits on depth and on digits."""
+    try:
+        yield
+    except RecursionError:
+        raise Error(f"{what} is nested too deeply.", "Remove the surplus levels.") from None
+    except (ValueError, OverflowError):
+        raise Error(f"{what} has a number with too many digits.", "Mend that number.") from None
 
 
 def gist(error: BaseException) -> str:
     """The cause of one of ours, or the gist of another library's, without its stack trace."""
     if isinstance(error, Error):
         return error.cause
+    if overflow := _OVERFLOW.search(str(error)):
+        return (
+            f"a size or an index reaches {int(overflow[1]):,}, which is too large for 32 bits. "
+            "Channels count as padded to whole vectors. Use a smaller batch or image."
+        )
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # TVM goes on to print the IR in question, on the same line or on those that follow.
     prose = [

@@ -12,7 +12,7 @@ from tvm.target import Target, codegen, list_tags
 from tvm_ext.hardware import cpu_file, gpus, libraries, probe
 from tvm_ext.hardware.cpus import ARCHITECTURES, PRESETS, Cpu, vector_unit
 from tvm_ext.hardware.gpus import Gpu
-from tvm_ext.support.errors import Error, gist, suggest
+from tvm_ext.support.errors import Error, gist, refusing_extremes, suggest
 from tvm_ext.targets import facts, gpu_targets
 from tvm_ext.targets.facts import (
     CPUINFO_NAMES,
@@ -76,10 +76,10 @@ def target(
     if base.kind.name != "llvm":
         return base if libs is None else Target(config | {"tag": ""})
     cpu = facts.cpu(base)
-    if threads is not None:
-        if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
-            raise Error(f"threads is {threads!r}.", f"Give a number from 1 to {_MOST_THREADS}.")
-        cpu = replace(cpu, cores=threads)
+    threads = cpu.cores if threads is None else threads
+    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+        raise Error(f"threads is {threads!r}.", f"Give a whole number from 1 to {_MOST_THREADS}.")
+    cpu = replace(cpu, cores=threads)
     return with_checked_libs(replace(options, cpu=cpu, gpu=None).onto(config))
 
 
@@ -139,10 +139,7 @@ def _resolve(spec: TargetSpec, device: int | str | None) -> Target:
     if name.lower().endswith(".toml"):
         return _for_cpu(cpu_file.read(Path(name)))
     if name.startswith("{"):
-        try:
-            return _from_config(json.loads(name))
-        except json.JSONDecodeError as error:
-            raise Error(f"The target is not valid JSON: {error}.") from None
+        return _from_config(_parsed(name))
     if name in gpu_targets.NATIVE_KINDS:
         return Target(gpu_targets.settings(name, device))
     if name in Target.list_kinds() or name in list_tags():
@@ -155,6 +152,14 @@ def _resolve(spec: TargetSpec, device: int | str | None) -> Target:
     raise Error(f"Unknown target {name!r}.", remedy)
 
 
+def _parsed(text: str) -> dict[str, Any]:
+    with refusing_extremes("The target"):
+        try:
+            return dict(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise Error(f"The target is not valid JSON: {error}.") from None
+
+
 def _from_config(config: dict[str, Any]) -> Target:
     if config.get("kind") == "llvm" and "mcpu" in config:
         # LLVM would only log an unknown CPU, and then build for a generic one.
@@ -165,7 +170,7 @@ def _from_config(config: dict[str, Any]) -> Target:
             raise Error(f"LLVM knows no CPU {config['mcpu']!r} for {triple}.", remedy)
     try:
         return Target(config)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise Error(f"TVM refuses the target: {gist(error)}") from None
 
 

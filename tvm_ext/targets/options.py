@@ -111,6 +111,7 @@ def _described(kind: type[_Hardware], stored: dict[str, object]) -> _Hardware:
         value = getattr(hardware, each.name)
         if each.type is str and not isinstance(value, str):
             raise TypeError(each.name)
-        if each.type is int and not (isinstance(value, int) and 0 <= value < 2**63):
+        least = 0 if each.default == 0 or each.name == "local_memory" else 1
+        if each.type is int and not (isinstance(value, int) and least <= value < 2**63):
             raise ValueError(each.name)
     return hardware
