@@ -168,6 +168,12 @@ def test_huge_numbers(capsys, line, cause):
     assert (status, cause in errors) == (1, True)
 
 
+def test_endless_budgets_are_no_limit(folder, capsys):
+    limits = ["--minutes", "1e308", "--timeout", "1e300", "--parallel", 10**30, "--seed", 10**30]
+    status, printed, _ = tuning.command(capsys, "tune", "net.onnx", "--trials", 2, *limits)
+    assert (status, "trials in" in printed, "failed" in printed) == (0, True, False)
+
+
 def test_an_image_too_large_to_index_says_so():
     nodes = [helper.make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4)]
     model = onnx_models.model(nodes, {"x": X[:, :1]}, ["y"], {"w": onnx_models.normal(1, 1, 3, 3)})

@@ -52,6 +52,7 @@ def test_host_drops_extensions_that_a_hypervisor_hides(monkeypatch):
         ("llvm -mcpu=haswell", "no longer parses"),
         ({"kind": "llvm", "mcpu": "haswel"}, "Did you mean haswell"),
         ({"kind": "llvm", "colour": "red"}, "colour"),
+        ({"kind": "llvm", "mtriple": "aarch46-linux-gnu"}, "Did you mean aarch64"),
         ("{kind", "not valid JSON"),
         ("absent.toml", "No such file"),
         pytest.param('{"kind":' + "[" * 100_000, "nested too deeply", id="deep"),

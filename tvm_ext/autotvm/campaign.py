@@ -144,7 +144,7 @@ class Campaign:
             due = sum(rematch.is_due(group.history) for group in self.groups)
             whole = budget.deadline - self._started
             kept = min(due * _REMATCH_TRIALS * each, _MOST_FOR_REMATCHES * whole)
-            size = min(size, int((budget.deadline - time.monotonic() - kept) / each))
+            size = int(min(size, (budget.deadline - time.monotonic() - kept) / each))
         return max(min(size, (budget.trials or size + self.trials) - self.trials), 0)
 
     def _next(self, searching: list[Group], size: int, budget: Budget) -> list[Candidate]:

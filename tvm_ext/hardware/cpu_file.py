@@ -80,5 +80,8 @@ def _amount(key: str, written: str) -> int:
     amount = number * units.get(unit.lower(), 1)
     if not (amount.is_integer() and least <= amount <= most):
         remedy = 'A bare number is bytes; write "32k" for KiB.' if units is _BYTES else ""
-        raise Error(f"{key} is {written[:40]}, not a whole number from {least} to {most}.", remedy)
+        raise Error(
+            f"{key} is {written[:40] or 'empty'}, not a whole number from {least} to {most}.",
+            remedy,
+        )
     return int(amount)

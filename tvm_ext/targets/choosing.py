@@ -161,6 +161,9 @@ def _parsed(text: str) -> dict[str, Any]:
 
 
 def _from_config(config: dict[str, Any]) -> Target:
+    for each in (config, config.get("host")):
+        if isinstance(each, dict) and each.get("kind") == "llvm" and each.get("mtriple"):
+            _check_triple(str(each["mtriple"]))
     if config.get("kind") == "llvm" and "mcpu" in config:
         # LLVM would only log an unknown CPU, and then build for a generic one.
         triple = str(config.get("mtriple", codegen.llvm_get_system_triple()))
@@ -172,6 +175,13 @@ def _from_config(config: dict[str, Any]) -> Target:
         return Target(config)
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise Error(f"TVM refuses the target: {gist(error)}") from None
+
+
+def _check_triple(triple: str) -> None:
+    """TVM crashes when it is asked about an architecture that its LLVM lacks."""
+    known = list(map(str, codegen.llvm_get_targets()))
+    if not triple.startswith((*known, "amd64", "i486", "i586", "i686")):
+        raise Error(f"LLVM has no back end for {triple!r}.", suggest(triple.split("-")[0], known))
 
 
 def _for_cpu(cpu: Cpu) -> Target:
