@@ -84,11 +84,12 @@ def test_other_damage_is_reported_with_its_line(log, line):
         *((TEXT.encode(each), "is UTF-16") for each in ("utf-16", "utf-16-le", "utf-16-be")),
         (f"\r\n{TEXT}".encode("utf-16"), "is UTF-16"),
         ("".join(LINES).encode(), "not JSON"),
+        (f"{TEXT}{LINES[0][:-1]},}}".encode(), "line 4, .* not JSON"),
         (LINES[0].replace("0.003", "9" * 5000).encode(), "too many digits"),
         (LINES[0].replace("0.003", "9" * 400).encode(), "not a positive number"),
         (LINES[0].replace("0.003", "[" * 100_000).encode(), "nested too deeply"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_log_that_cannot_be_read_says_why(log, contents, cause):
     log.write_bytes(contents)

@@ -90,13 +90,9 @@ def _loads(line: str) -> Any:
 def _is_torn(line: str) -> bool:
     """Whether `line` is the start of a record without its end."""
     line = line.strip(_BLANK)
-    try:
-        json.JSONDecoder().raw_decode(line)
-    except json.JSONDecodeError:
-        return bool(line) and _OPENING.startswith(line[: len(_OPENING)])
-    except (ValueError, RecursionError):
-        pass  # We write nothing so long or so deep.
-    return False
+    is_closed = line.endswith("}") and line.count("{") == line.count("}")
+    has_begun = bool(line) and _OPENING.startswith(line[: len(_OPENING)])
+    return has_begun and not is_closed and _loads(line) is None
 
 
 def _refusal(path: PathLike, number: int, line: str, error: Exception) -> Error:

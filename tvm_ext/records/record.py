@@ -134,8 +134,8 @@ def decode_key(data: Any) -> Key:
     return Key(canonical(where), name, canonical(args), canonical(kwargs))
 
 
-def _is_positive(number: float) -> bool:
-    return 0 < number < _LARGEST
+def _is_positive(number: object) -> bool:
+    return isinstance(number, int | float) and 0 < number < _LARGEST
 
 
 def decode(key: Key, data: dict[str, Any]) -> Record:
