@@ -1,4 +1,4 @@
-"""A saved model beside ONNX Runtime: the first answer, two callers at once, and a busy neighbour."""
+"""A saved model beside ONNX Runtime: the first answer, two callers, and a busy neighbour."""
 
 import functools
 import itertools

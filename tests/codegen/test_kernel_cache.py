@@ -136,3 +136,8 @@ def test_running_needs_no_compiler_and_no_linker(tmp_path):
         print(tvm_ext.load(serving.RELEASED).run([-1.0, 2.0, 3.0])[0])
     """
     assert serving.python(code, PATH="", TVM_EXT_CACHE=str(tmp_path)) == "[0. 2. 6.]"
+
+
+def test_a_cache_with_room_is_not_listed(builds, monkeypatch):
+    monkeypatch.setattr(kernel_cache, "entries", lambda: pytest.fail("That takes seconds."))
+    assert builds() > 0

@@ -70,6 +70,4 @@ def compiled(kernels: Mapping[str, tirx.PrimFunc], target: Target) -> list[bytes
             progress.report("Compiling kernels", len(found), len(kernels))
     finally:
         pool.shutdown(cancel_futures=True)
-    if missing and kernel_cache.limit():
-        kernel_cache.trim(kernel_cache.limit())
     return [found[name] for name in kernels]

@@ -58,6 +58,19 @@ def put(key: str, code: bytes) -> None:
             staged.replace(folder() / key)
         finally:
             staged.unlink(missing_ok=True)
+        _count(len(code) + _CHECKSUM_BYTES)
+
+
+def _tally() -> Path:
+    """Its length is about the entries' kilobytes, which spares listing them on every compile."""
+    return folder().with_suffix(".tally")
+
+
+def _count(size: int) -> None:
+    with _tally().open("ab") as tally:
+        tally.write(bytes(-(-size // 1000)))
+    if _tally().stat().st_size * 1000 > limit():
+        trim(limit() * 9 // 10)
 
 
 def entries() -> dict[Path, int]:
@@ -72,8 +85,13 @@ def entries() -> dict[Path, int]:
 
 def trim(room: int) -> None:
     """Delete the entries that do not fit in `room` bytes."""
+    kept = 0
     for path, size in entries().items():
         room -= size
-        if room < 0:
-            with contextlib.suppress(OSError):
-                path.unlink()
+        if room >= 0:
+            kept += size
+            continue
+        with contextlib.suppress(OSError):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        _tally().write_bytes(bytes(-(-kept // 1000)))
