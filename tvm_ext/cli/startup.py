@@ -1,12 +1,12 @@
 """Loads TVM without PyTorch for the `tvm-ext` command.
 
-TVM's FFI imports PyTorch wherever it is installed. That takes seconds, and its memory makes each
-of the tuner's forks slower. A command that may need PyTorch is left to load it in TVM's order.
+A command that may need PyTorch is left to load it in TVM's order.
 """
 
-import importlib
 import sys
 from pathlib import Path
+
+from tvm_ext.support import tvm_import
 
 
 def _is_command_without_torch(argv: list[str]) -> bool:
@@ -18,9 +18,5 @@ def _is_command_without_torch(argv: list[str]) -> bool:
     return bool(arguments) and not needs_torch
 
 
-if "torch" not in sys.modules and _is_command_without_torch(sys.orig_argv):
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        importlib.import_module("tvm")
-    finally:
-        del sys.modules["torch"]
+if _is_command_without_torch(sys.orig_argv):
+    tvm_import.without_torch()

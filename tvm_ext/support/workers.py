@@ -24,15 +24,15 @@ from typing import Generic, NoReturn, TypeVar
 
 import cloudpickle
 
+from tvm_ext.support import tvm_import
 from tvm_ext.support.errors import Error, gist
 
 T = TypeVar("T")
 Job = Callable[[], T | Generator[T, None, None]]
 
-_IMPORT = "import sys; sys.path[:] = sys.argv[2:]; from tvm_ext.support import workers"
-# TVM's FFI spends seconds on importing PyTorch, wherever that is installed.
-_IMPORT_WITHOUT_TORCH = (
-    f"import sys; sys.modules['torch'] = None; {_IMPORT}; import tvm; del sys.modules['torch']"
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[3:]; from tvm_ext.support.workers import serve; "
+    "serve(*map(int, sys.argv[1:3]))"
 )
 _LONGEST_ALARM = 1e8
 
@@ -141,9 +141,8 @@ def _death(code: int, timeout: float) -> Died:
 
 
 def _spawn(pipe: Connection) -> "subprocess.Popen[bytes]":
-    imports = _IMPORT if "torch" in sys.modules else _IMPORT_WITHOUT_TORCH
-    program = f"{imports}; workers.serve(int(sys.argv[1]))"
-    command = [sys.executable, "-c", program, str(pipe.fileno()), *sys.path]
+    arguments = (pipe.fileno(), int("torch" in sys.modules), *sys.path)
+    command = [sys.executable, "-c", _PROGRAM, *map(str, arguments)]
     return subprocess.Popen(command, pass_fds=[pipe.fileno()], start_new_session=True)
 
 
@@ -174,8 +173,10 @@ def _end(process: "subprocess.Popen[bytes] | _Fork", pipe: Connection, owner: in
     return process.wait()
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, parent_has_torch: int) -> None:
     """A fresh worker's life."""
+    if not parent_has_torch:
+        tvm_import.without_torch()
     _detach()
     pipe = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):
