@@ -46,10 +46,11 @@ def _runs():
 
 
 @pytest.mark.parametrize(("name", "mode"), list(_runs()))
-def test_node(name, mode):
+def test_node(name, mode, record_property):
     try:
         outputs = node_suite.run(CASES[name], mode)
     except Error as error:
+        record_property("refused", str(error))
         reasons = [reason for reason, names in REFUSALS.items() if re.search(names, name)]
         # Shapes that arrive at run time may always be refused.
         assert mode == "open" or any(re.search(reason, str(error)) for reason in reasons), error

@@ -39,8 +39,11 @@ def test_a_share_of_the_samples(name):
 @pytest.mark.full
 @pytest.mark.parametrize("dtype", op_samples.DTYPES, ids=str)
 @pytest.mark.parametrize("name", NAMES)
-def test_all_the_samples(name, dtype):
-    assert op_samples.sweep(name, dtype).wrong == []
+def test_all_the_samples(name, dtype, record_property):
+    outcome = op_samples.sweep(name, dtype)
+    record_property("right", outcome.right)
+    record_property("refused", len(outcome.refusals))
+    assert outcome.wrong == []
 
 
 def test_the_sweep_can_fail(monkeypatch):
