@@ -110,7 +110,7 @@ def test_damaged_arrays_are_refused_or_harmless(tmp_path, save):
 
 
 def test_no_output_unpacks_outside_its_folder(tmp_path):
-    stored = {"../x": "..%2Fx", "/etc/x": "%2Fetc%2Fx", "a\\..\\..\\x": "a%5C..%5C..%5Cx"}
+    stored = {"../x": "..%2Fx", "/head/out": "/head/out", "a\\..\\..\\x": "a%5C..%5C..%5Cx"}
     stored |= {"a\0b": "a%00b", "head/scores:0": "head/scores:0", "x:0": "x:0", "é": "é"}
     stored |= {"..%2Fx": "..%2Fx_7"}
     ports = tuple(Port(name, (), "int64") for name in stored)

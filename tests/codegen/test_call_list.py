@@ -6,7 +6,7 @@ import pytest
 import tvm
 from support import graphs
 from support.graphs import conv, emit
-from tvm import relax
+from tvm import relax, tirx
 
 import tvm_ext
 from tvm_ext import api
@@ -65,3 +65,21 @@ def test_tvms_own_loader_runs_the_saved_file(tmp_path):
     graphs.assert_close(graphs.run_executable(loaded, inputs), graphs.run_stock(mod, inputs))
     with pytest.raises((ValueError, RuntimeError), match="y"):
         graphs.run_executable(loaded, [inputs[0], graphs.random(5)])
+
+
+def test_scratch_that_tvm_moves_to_the_top_of_a_kernel():
+    x, out, scratch = (tirx.decl_buffer((600,), "float32", layout=None) for _ in range(3))
+
+    def copy(source, destination):
+        at = tirx.Var("at", "int32")
+        store = tirx.BufferStore(destination, source[(at * 7 + 1) % 600], [at])
+        return tirx.For(at, 0, 600, tirx.ForKind.SERIAL, store)
+
+    body = tirx.SeqStmt([tirx.AllocBuffer(scratch), copy(x, scratch), copy(scratch, out)])
+    func = tirx.PrimFunc([x, out], body).with_attr("tirx.is_scheduled", True)
+    mod = graphs.module(
+        lambda y: relax.call_tir(relax.BlockBuilder.current().add_func(func, "own"), [y], y.ty),
+        x=(600,),
+    )
+    assert listed(mod)
+    graphs.compile_checked(mod)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tvm
 from tvm import tirx
+from tvm.ir.transform import Pass, PassContext
 from tvm.target import Target
 
 from tvm_ext import targets
@@ -29,16 +30,34 @@ def taking_pointers(func: tirx.PrimFunc) -> tirx.PrimFunc:
     start = [tirx.Bind(x, tirx.const(0, x.ty.dtype)) for x in offsets if isinstance(x, tirx.Var)]
     start += [tirx.DeclBuffer(buffer, data=at) for buffer, at in pairs]
     body = tirx.SeqStmt([*start, func.body])
-    notes = [(at, "storage_alignment", buffer.ty.data_alignment) for buffer, at in pairs]
-    notes += [
-        ("default", "device_id", 0),
-        ("default", "device_type", tvm.cpu().dlpack_device_type()),
-    ]
-    for node, key, value in notes:
-        body = tirx.AttrStmt(node, key, tirx.const(int(value), "int32"), body)
+    for buffer, at in pairs:
+        body = _noting(at, "storage_alignment", buffer.ty.data_alignment, body)
     body = tirx.SeqStmt([body, tirx.Return(tirx.const(0, "int32"))])
     plain = tirx.PrimFunc(pointers, body, tvm.ir.PrimType("int32"), attrs=func.attrs)
     return plain.with_attr("calling_conv", _PLAIN_C)
+
+
+def _noting(node: tirx.Var | str, key: str, value: int, body: tirx.Stmt) -> tirx.Stmt:
+    return tirx.AttrStmt(node, key, tirx.const(int(value), "int32"), body)
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _name_the_device(
+    func: tirx.PrimFunc, _mod: tvm.IRModule, _context: PassContext
+) -> tirx.PrimFunc:
+    """Scratch memory needs one. It comes last, since TVM's passes move allocations to the top."""
+    if func.attrs.get("calling_conv") != _PLAIN_C:
+        return func
+    body = _noting("default", "device_id", 0, func.body)
+    return func.with_body(_noting("default", "device_type", tvm.cpu().dlpack_device_type(), body))
+
+
+def _pipeline() -> tuple[Pass, ...]:
+    lowering, *finishing = tirx.get_tir_pipeline("default")
+    return tvm.transform.Sequential([lowering, _name_the_device]), *finishing
+
+
+tirx.register_tir_pipeline(__name__, _pipeline)
 
 
 def symbol(func: tirx.PrimFunc, target: Target) -> str:
@@ -54,7 +73,7 @@ def compiled(kernels: Mapping[str, tirx.PrimFunc], target: Target) -> list[bytes
     def compile_one(name: str) -> bytes:
         mod = tvm.IRModule({name: kernels[name].with_attr("global_symbol", name)})
         with target, tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
-            tirx.build(mod, target).write_to_file(path := f"{folder}/kernel.o")
+            tirx.build(mod, target, __name__).write_to_file(path := f"{folder}/kernel.o")
             code = Path(path).read_bytes()
         kernel_cache.put(name, code)
         return code

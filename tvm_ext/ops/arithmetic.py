@@ -23,7 +23,12 @@ def _rounding(name: str) -> Unary:
 
 
 def _test(name: str, of_integers: bool) -> Unary:
-    return lambda x: _relax(name)(x) if x.is_float else full(x.shape, of_integers, "bool")
+    def test(x: Array) -> Array:
+        if not x.is_float:
+            return full(x.shape, of_integers, "bool")
+        return _relax(name)(x.astype("float32") if x.dtype == "bfloat16" else x)
+
+    return test
 
 
 exp, log, sqrt, tanh, sigmoid = map(_relax, ("exp", "log", "sqrt", "tanh", "sigmoid"))

@@ -83,7 +83,7 @@ def _extreme(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None
     def define(x: te.Tensor) -> te.Tensor:
         def kind(*at: tirx.Expr) -> tirx.Expr:
             counts = (x(*at) != tirx.const(never, x.dtype)).astype("int32")
-            return tirx.Select(tirx.isnan(x(*at)), 2, counts)
+            return tirx.Select(scalar.isnan(x(*at)), 2, counts)
 
         plain = getattr(topi, name)(x, axes, call.attrs.keepdims)
         found = topi.max(te.compute(x.shape, kind, "kind"), axes, call.attrs.keepdims)

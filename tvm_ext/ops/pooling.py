@@ -10,6 +10,7 @@ from tvm import relax, te, tirx
 
 from tvm_ext.ops.tensors import const, dims, dtype_of, pad_or_crop, static
 from tvm_ext.ops.window import Window
+from tvm_ext.support import scalar
 from tvm_ext.support.errors import Error
 
 
@@ -76,7 +77,7 @@ def max_indices(
             # A window of -inf pools to the lowest finite value.
             wins = tirx.any(value >= maxima(*at), maxima(*at) <= tirx.min_value(str(source.dtype)))
             if "float" in str(source.dtype):
-                wins = tirx.any(wins, tirx.isnan(value))
+                wins = tirx.any(wins, scalar.isnan(value))
             index = _flat(offsets, window.kernel) if within_window else _flat(place, sizes)
             never = tirx.max_value("int64")
             return te.min(tirx.Select(tirx.all(inside, wins), index, never), axis=taps)

@@ -92,8 +92,11 @@ def _members(signature: Signature) -> list[str]:
 
 
 def _member(name: str) -> str:
-    """An .npz file is a zip file, so a name that would unpack outside its folder is escaped."""
+    """An .npz file is a zip file, so a name that would unpack outside its folder is escaped.
+
+    A leading slash stays: PyTorch's exporter writes such names, and unpacking drops it.
+    """
     name = name[:_MOST_CHARACTERS]
     path = PureWindowsPath(f"{name}.npy")  # which takes either slash for a separator
-    is_safe = not path.root and ".." not in path.parts and text.line(name) == name
+    is_safe = ".." not in path.parts and text.line(name) == name
     return name if is_safe else quote(name, safe="", errors="replace")

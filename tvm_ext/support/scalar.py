@@ -53,18 +53,23 @@ def relu(x: tirx.Expr) -> tirx.Expr:
     return clip(x, 0)
 
 
+def isnan(x: tirx.Expr) -> tirx.Expr:
+    """TIR's own refuses bfloat16."""
+    return tirx.isnan(x.astype("float32") if dtype_of(x) == "bfloat16" else x)
+
+
 def maximum(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     """The larger float, or a NaN if either is one."""
-    return tirx.Select(tirx.any(a > b, tirx.isnan(a)), a, b)
+    return tirx.Select(tirx.any(a > b, isnan(a)), a, b)
 
 
 def minimum(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
-    return tirx.Select(tirx.any(a < b, tirx.isnan(a)), a, b)
+    return tirx.Select(tirx.any(a < b, isnan(a)), a, b)
 
 
 def equal(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     """a == b for floats. TVM takes x == x for true, and that is how models test for a NaN."""
-    return tirx.Select(tirx.isnan(a), tirx.const(False, "bool"), tirx.EQ(a, b))
+    return tirx.Select(isnan(a), tirx.const(False, "bool"), tirx.EQ(a, b))
 
 
 def differs(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
@@ -92,4 +97,4 @@ def sort_key(x: tirx.Expr, nan_first: bool) -> tirx.Expr:
     key = bits(x)
     top = tirx.max_value(dtype_of(key))
     ordered = tirx.Select(key < 0, number(0, key) - (key & top), key)
-    return tirx.Select(tirx.isnan(x), -top if nan_first else top, ordered)
+    return tirx.Select(isnan(x), -top if nan_first else top, ordered)
