@@ -1,12 +1,12 @@
 """The algebra of Winograd's F(m, r): m outputs of an r-tap filter from m + r - 1 products."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import tirx
+from tvm.tirx import Expr
 
 #: Interpolation points come in pairs of opposite sign, which share half of their arithmetic.
 #: Zero and infinity complete the set.
@@ -33,7 +33,9 @@ class Transform:
     @functools.cached_property
     def _lagrange(self) -> list[np.ndarray]:
         """For each point, infinity last, the polynomial that is zero at the other finite ones."""
-        others: list[Any] = [np.delete(self.points, index) for index in range(self.size - 1)]
+        others: list[Sequence[float] | np.ndarray] = [
+            np.delete(self.points, index) for index in range(self.size - 1)
+        ]
         return [np.polynomial.polynomial.polyfromroots(roots) for roots in [*others, self.points]]
 
     def weight_matrix(self) -> np.ndarray:
@@ -44,7 +46,7 @@ class Transform:
         ]
         return np.array([*rows, np.eye(self.taps)[-1]])
 
-    def of_input(self, values: Sequence[Any]) -> list[Any]:
+    def of_input(self, values: Sequence[Expr]) -> list[Expr]:
         """Bᵀ times a column of `size` expressions."""
         rows = [_dot(self._lagrange[0], values)]
         for index in range(1, self.size - 1, 2):
@@ -56,7 +58,7 @@ class Transform:
             rows += [_dot([point, 1], [odd, even]), _dot([-point, 1], [odd, even])]
         return [*rows, _dot(self._lagrange[-1], values)]
 
-    def of_products(self, values: Sequence[Any]) -> list[Any]:
+    def of_products(self, values: Sequence[Expr]) -> list[Expr]:
         """Aᵀ times a column of `size` expressions."""
         plus, minus = values[1:-1:2], values[2:-1:2]
         sums = [a + b for a, b in zip(plus, minus, strict=True)]
@@ -70,7 +72,7 @@ class Transform:
         return rows
 
 
-def _dot(coefficients: Any, values: Sequence[Any]) -> Any:
+def _dot(coefficients: Iterable[float], values: Sequence[Expr]) -> Expr:
     """A sum of products that starts from a plain term, so that each other one is a single FMA."""
     terms = [(float(c), v) for c, v in zip(coefficients, values, strict=False) if abs(c) > 1e-12]
     terms.sort(key=lambda term: term[0] != 1)
@@ -84,7 +86,7 @@ def _dot(coefficients: Any, values: Sequence[Any]) -> Any:
     return total
 
 
-def pick(index: Any, rows: Sequence[Any]) -> Any:
+def pick(index: Expr, rows: Sequence[Expr]) -> Expr:
     """`rows[index]`. Once the loop over `index` is unrolled, only that row is left."""
     chosen = rows[-1]
     for number in reversed(range(len(rows) - 1)):

@@ -9,9 +9,10 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+import numpy as np
 from tvm import s_tir, te
+from tvm.s_tir.schedule import LoopRV
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
@@ -183,7 +184,7 @@ def choose(cfg: Config, chain: Chain) -> ChainTiling:
     )
 
 
-def pack(cfg: Config, chain: Chain, weights: Sequence[Any]) -> list[Any]:
+def pack(cfg: Config, chain: Chain, weights: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Each link's weights, as its own template packs them."""
     tiling = choose(cfg, chain)
     packed = []
@@ -229,7 +230,7 @@ def compute(cfg: Config, chain: Chain, data: te.Tensor, *rest: te.Tensor) -> te.
     return data
 
 
-def _fetch_next_band(sch: s_tir.Schedule, cpu: Cpu, tiling: ChainTiling, col: Any) -> None:
+def _fetch_next_band(sch: s_tir.Schedule, cpu: Cpu, tiling: ChainTiling, col: LoopRV) -> None:
     """Each depthwise tile fetches the input rows that the tile a band below it will add."""
     middle = tiling.links.middle
     down, across = middle.strides

@@ -6,10 +6,13 @@ groups, the stage "gathered" first gives each output lane its group's inputs.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 from tvm import s_tir, te
+from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue
@@ -73,7 +76,7 @@ def choose(cfg: Config, conv: Conv2D) -> DepthwiseTiling:
     )
 
 
-def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights as (block, channel in the group, tap_y, tap_x, lane)."""
     lanes = cfg.hardware.lanes
     blocked = pad_axis(weight, 0, lanes).reshape(-1, lanes, *conv.weight_shape[1:])
@@ -83,7 +86,7 @@ def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
 def _gathered(conv: Conv2D, data: te.Tensor, lanes: int) -> te.Tensor:
     per_group = conv.weight_shape[1]
 
-    def element(image: Any, block: Any, member: Any, row: Any, col: Any, lane: Any) -> Any:
+    def element(image: Expr, block: Expr, member: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         channel = te.min(block * lanes + lane, conv.out_channels - 1)
         source = channel // (conv.out_channels // conv.groups) * per_group + member
         return data[image, source // lanes, row, col, source % lanes]
@@ -96,7 +99,7 @@ def compute_for(
     cpu: Cpu,
     conv: Conv2D,
     pixels: int,
-    data: te.Tensor,
+    data: te.Tensor | Callable[..., Expr],
     weight: te.Tensor,
     *operands: te.Tensor,
     name: str = "out",
@@ -109,8 +112,8 @@ def compute_for(
     tap_y = te.reduce_axis((0, conv.kernel[0]), "tap_y")
     tap_x = te.reduce_axis((0, conv.kernel[1]), "tap_x")
 
-    def product(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
-        def tap(y: Any, x: Any) -> Any:
+    def product(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
+        def tap(y: Expr, x: Expr) -> Expr:
             factor = weight[block, member, tap_y, tap_x, lane]
             if gathered is None:
                 return data(image, block, y, x, lane) * factor
@@ -123,7 +126,7 @@ def compute_for(
     blocks, whole_tiles = ceil_div(conv.out_channels, lanes), ceil_div(width, pixels) * pixels
     sums = te.compute((batch, blocks, height, whole_tiles, lanes), product, tiles.sums_of(name))
 
-    def finish(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def finish(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         at = (image, block, row, col, lane)
         return epilogue.apply(start.epilogue, sums[at], start.operands, at, block * lanes + lane)
 
@@ -135,7 +138,7 @@ def compute(cfg: Config, conv: Conv2D, *tensors: te.Tensor) -> te.Tensor:
     return compute_for(cfg.hardware, conv, choose(cfg, conv).pixels, *tensors)
 
 
-def split_row(sch: s_tir.Schedule, pixels: int, name: str = "out") -> Any:
+def split_row(sch: s_tir.Schedule, pixels: int, name: str = "out") -> LoopRV:
     """Cut the rows of the stage `name` into tiles, each with its sums. Returns the tiles' loop."""
     *_, col, lane = sch.get_loops(name)
     col, pixel = sch.split(col, [None, pixels])
@@ -145,7 +148,7 @@ def split_row(sch: s_tir.Schedule, pixels: int, name: str = "out") -> Any:
     return col
 
 
-def finish_row(sch: s_tir.Schedule, conv: Conv2D, col: Any, name: str = "out") -> None:
+def finish_row(sch: s_tir.Schedule, conv: Conv2D, col: LoopRV, name: str = "out") -> None:
     """Hold a tile's sums in registers, once their producers are placed."""
     *_, pixel, lane, member, tap_y, tap_x = sch.get_loops(tiles.sums_of(name))
     reach = loops.extent(sch, pixel) * conv.strides[1]

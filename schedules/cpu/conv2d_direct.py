@@ -4,9 +4,10 @@ A task is a band of output rows by a part of the output channels. It pads its ba
 once, then runs each panel of weights over the whole band, a register tile at a time.
 """
 
-from typing import Any
-
+import numpy as np
 from tvm import s_tir, te
+from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue
@@ -35,19 +36,19 @@ def _chunk(cpu: Cpu, conv: Conv2D, blocked: bool) -> int:
 
 
 def pack_for(
-    cpu: Cpu, conv: Conv2D, tiling: DirectTiling, weight: Any, blocked: bool = True
-) -> Any:
+    cpu: Cpu, conv: Conv2D, tiling: DirectTiling, weight: np.ndarray, blocked: bool = True
+) -> np.ndarray:
     """The weights as (panel, chunk, tap_y, tap_x, channel in the chunk, block, lane)."""
     chunked = weight.reshape(conv.out_channels, -1, _chunk(cpu, conv, blocked), *conv.kernel)
     return microkernel(cpu).pack(chunked.transpose(0, 1, 3, 4, 2), tiling.tile)
 
 
-def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights for a blocked input."""
     return pack_for(cfg.hardware, conv, choose(cfg, conv), weight)
 
 
-def pack_first_layer(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack_first_layer(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights for a plain input."""
     return pack_for(cfg.hardware, conv, choose(cfg, conv), weight, blocked=False)
 
@@ -71,7 +72,7 @@ def compute_for(
     tap_x = te.reduce_axis((0, conv.kernel[1]), "tap_x")
     within = te.reduce_axis((0, chunk_size), "within")
 
-    def product(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def product(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         panel = block // tile.blocks
         first = chunk * chunk_size
         if conv.groups > 1:
@@ -90,7 +91,7 @@ def compute_for(
     shape = (batch, panels * tile.blocks, height, columns, lanes)
     sums = te.compute(shape, product, tiles.sums_of(name))
 
-    def finish(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def finish(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         at = (image, block, row, col, lane)
         return epilogue.apply(start.epilogue, sums[at], start.operands, at, block * lanes + lane)
 
@@ -102,7 +103,7 @@ def compute(cfg: Config, conv: Conv2D, *tensors: te.Tensor) -> te.Tensor:
     return compute_for(cfg.hardware, conv, choose(cfg, conv), *tensors)
 
 
-def split_row(sch: s_tir.Schedule, tile: Tile, name: str, block: Any, row: Any) -> Any:
+def split_row(sch: s_tir.Schedule, tile: Tile, name: str, block: LoopRV, row: LoopRV) -> LoopRV:
     """Cut the rows of the stage `name` into tiles, each with its sums. Returns the tiles' loop.
 
     `block` is the stage's loop over one panel, and `row` its loop over rows.
@@ -127,7 +128,7 @@ def look_ahead(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, name: str) -> None:
         hints.look_ahead(sch, hints.INPUT, chunk, [run], run)
 
 
-def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: Any, name: str) -> Any:
+def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: LoopRV, name: str) -> LoopRV:
     """Hold a tile's sums in registers, once their producers are placed. Returns the inner loop."""
     sums = sch.get_sblock(tiles.sums_of(name))
     *_, block, _, pixel, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
@@ -179,7 +180,7 @@ def schedule_for(
 
 def _sum_in_slabs(
     sch: s_tir.Schedule, cpu: Cpu, tiling: DirectTiling, sums: str
-) -> tuple[Any, Any]:
+) -> tuple[LoopRV, LoopRV]:
     """Run each slab of a panel over the whole band. Returns the slabs' loop and the inner loop."""
     *_, block, row, col, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
     tail = loops.extent(sch, col) % tiling.tile.pixels

@@ -6,9 +6,10 @@ With a stride, each task first copies the pixels that it needs: the stage "sampl
 import functools
 import math
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 from tvm import s_tir, te
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import layouts
@@ -66,7 +67,7 @@ def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, DirectTiling]:
     return _in_rows(conv, length), DirectTiling(tile, 1, parts, prefetch)
 
 
-def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights in panels."""
     return direct.pack_for(cfg.hardware, *choose(cfg, conv), weight)
 
@@ -80,7 +81,7 @@ def compute(cfg: Config, conv: Conv2D, data: te.Tensor, *others: te.Tensor) -> t
             return tensor
         return layouts.reshaped(tensor, (*tensor.shape[:2], *cut.shape[2:], tensor.shape[4]))
 
-    def sample(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def sample(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         pixel, width = row * cut.shape[3] + col, conv.out_shape[3]
         y, x = pixel // width * conv.strides[0], pixel % width * conv.strides[1]
         return data[image, block, y, x, lane]

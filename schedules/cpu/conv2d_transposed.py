@@ -6,11 +6,13 @@ then interleaved. By spreading: zeros go between the input's pixels, which costs
 arithmetic but suits any grouping.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
@@ -29,9 +31,9 @@ def has_even_phases(conv: Conv2D) -> bool:
     return all(size % stride == 0 for size, stride in zip(conv.kernel, conv.strides, strict=True))
 
 
-def _ordinary(conv: Conv2D, before: list[int], out_size: list[int], **fields: Any) -> Conv2D:
+def _ordinary(conv: Conv2D, before: list[int], out_size: list[int]) -> Conv2D:
     """A stride-1 convolution with `before` as its top and left padding, and the given result."""
-    bare = replace(conv, transposed=False, strides=(1, 1), **fields)
+    bare = replace(conv, transposed=False, strides=(1, 1))
     after = [
         out_size[axis] + bare.window[axis] - 1 - bare.shape[2 + axis] - before[axis]
         for axis in (0, 1)
@@ -44,17 +46,15 @@ def _phase_conv(conv: Conv2D, lanes: int) -> Conv2D:
     taps = tuple(ceil_div(conv.kernel[axis], conv.strides[axis]) for axis in (0, 1))
     first = [conv.padding[axis] // conv.strides[axis] for axis in (0, 1)]
     last = [(conv.padding[a] + conv.out_shape[2 + a] - 1) // conv.strides[a] for a in (0, 1)]
+    channels = ceil_div(conv.out_channels, lanes) * lanes * conv.strides[0] * conv.strides[1]
     return _ordinary(
-        conv,
+        replace(conv, out_channels=channels, kernel=(taps[0], taps[1]), epilogue=()),
         before=[taps[axis] - 1 - first[axis] for axis in (0, 1)],
         out_size=[last[axis] - first[axis] + 1 for axis in (0, 1)],
-        out_channels=ceil_div(conv.out_channels, lanes) * lanes * conv.strides[0] * conv.strides[1],
-        kernel=taps,
-        epilogue=(),
     )
 
 
-def pack_phases(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack_phases(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights with output channels ordered (block, phase_y, phase_x, lane)."""
     lanes, (stride_y, stride_x) = cfg.hardware.lanes, conv.strides
     inner = _phase_conv(conv, lanes)
@@ -76,7 +76,7 @@ def compute_phases(
         cpu, inner, direct_tiling.choose(cfg, inner), data, weight, name="phases"
     )
 
-    def interleave(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def interleave(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         y, x = row + conv.padding[0] % stride_y, col + conv.padding[1] % stride_x
         phase = (block * stride_y + y % stride_y) * stride_x + x % stride_x
         value = phases[image, phase, y // stride_y, x // stride_x, lane]
@@ -97,14 +97,24 @@ def schedule_phases(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
 def _spread_conv(conv: Conv2D) -> Conv2D:
     size = [(conv.shape[2 + axis] - 1) * conv.strides[axis] + 1 for axis in (0, 1)]
     before = [conv.window[axis] - 1 - conv.padding[axis] for axis in (0, 1)]
-    return _ordinary(conv, before, list(conv.out_shape[2:]), shape=(*conv.shape[:2], *size))
+    return _ordinary(
+        replace(conv, shape=(*conv.shape[:2], *size)), before, list(conv.out_shape[2:])
+    )
 
 
-def _template(cfg: Config, conv: Conv2D) -> Any:
-    return direct if direct.applies(cfg.hardware, conv) else depthwise
+class _Template(NamedTuple):
+    pack: Callable[[Config, Conv2D, np.ndarray], np.ndarray]
+    compute: Callable[..., te.Tensor]
+    schedule: Callable[[Config, Conv2D, s_tir.Schedule], None]
 
 
-def pack_spread(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def _template(cfg: Config, conv: Conv2D) -> _Template:
+    if direct.applies(cfg.hardware, conv):
+        return _Template(direct.pack, direct.compute, direct.schedule)
+    return _Template(depthwise.pack, depthwise.compute, depthwise.schedule)
+
+
+def pack_spread(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights, turned by half a circle."""
     return _template(cfg, conv).pack(cfg, _spread_conv(conv), np.flip(np.flip(weight, 2), 3))
 
@@ -113,7 +123,7 @@ def compute_spread(cfg: Config, conv: Conv2D, data: te.Tensor, *rest: te.Tensor)
     """The stage "spread", then an ordinary convolution of it."""
     inner, (stride_y, stride_x) = _spread_conv(conv), conv.strides
 
-    def element(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def element(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         value = data[image, block, row // stride_y, col // stride_x, lane]
         on_grid = tirx.all(row % stride_y == 0, col % stride_x == 0)
         return tirx.if_then_else(on_grid, value, tirx.const(0, "float32"))

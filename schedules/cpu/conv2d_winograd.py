@@ -7,10 +7,11 @@ for each panel of weights, it multiplies at every position of the tile and trans
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import s_tir, te
+from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue
@@ -143,20 +144,26 @@ class Winograd:
         batch, blocks, _, _, lanes = data.shape
         (rows, cols), patches = tiling.patch, (batch, *self._grid(conv, tiling.patch))
 
-        def window(n: Any, py: Any, px: Any, c: Any, t: Any, y: Any, x: Any, lane: Any) -> Any:
+        def window(
+            n: Expr, py: Expr, px: Expr, c: Expr, t: Expr, y: Expr, x: Expr, lane: Expr
+        ) -> Expr:
             row, col = (py * rows + t // cols) * side + y, (px * cols + t % cols) * side + x
             return padding.bordered(conv, row, col, lambda y, x: data[n, c, y, x, lane])
 
         shape = (*patches, blocks, rows * cols, size, size, lanes)
         windows = te.compute(shape, window, "window")
 
-        def down(n: Any, py: Any, px: Any, c: Any, t: Any, y: Any, x: Any, lane: Any) -> Any:
+        def down(
+            n: Expr, py: Expr, px: Expr, c: Expr, t: Expr, y: Expr, x: Expr, lane: Expr
+        ) -> Expr:
             column = [windows[n, py, px, c, t, at, x, lane] for at in range(size)]
             return pick(y, transform.of_input(column))
 
         half = te.compute(shape, down, "input_columns")
 
-        def across(n: Any, py: Any, px: Any, y: Any, x: Any, c: Any, t: Any, lane: Any) -> Any:
+        def across(
+            n: Expr, py: Expr, px: Expr, y: Expr, x: Expr, c: Expr, t: Expr, lane: Expr
+        ) -> Expr:
             row = [half[n, py, px, c, t, y, at, lane] for at in range(size)]
             return pick(x, transform.of_input(row))
 
@@ -170,7 +177,9 @@ class Winograd:
         chunk = te.reduce_axis((0, conv.in_channels // chunk_size), "chunk")
         within = te.reduce_axis((0, chunk_size), "within")
 
-        def product(n: Any, py: Any, px: Any, k: Any, y: Any, x: Any, t: Any, lane: Any) -> Any:
+        def product(
+            n: Expr, py: Expr, px: Expr, k: Expr, y: Expr, x: Expr, t: Expr, lane: Expr
+        ) -> Expr:
             first, place = chunk * chunk_size, te.min(t, count - 1)
             value = spectrum[n, py, px, y, x, first // lanes, place, first % lanes + within]
             factor = weight[k // tile.blocks, y, x, first + within, k % tile.blocks, lane]
@@ -191,7 +200,7 @@ class Winograd:
         products = self._multiply(cfg.hardware, conv, tiling.tile, spectrum, weight)
         rows, cols = tiling.patch
 
-        def down(n: Any, k: Any, ty: Any, tx: Any, y: Any, x: Any, lane: Any) -> Any:
+        def down(n: Expr, k: Expr, ty: Expr, tx: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
             t = ty % rows * cols + tx % cols
             column = [products[n, ty // rows, tx // cols, k, at, x, t, lane] for at in range(size)]
             return pick(y, transform.of_products(column))
@@ -200,7 +209,7 @@ class Winograd:
         shape = (batch, blocks, patch_rows * rows, patch_cols * cols, side, size, lanes)
         half = te.compute(shape, down, "output_columns")
 
-        def across(n: Any, k: Any, row: Any, col: Any, lane: Any) -> Any:
+        def across(n: Expr, k: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
             line = [half[n, k, row // side, col // side, row % side, x, lane] for x in range(size)]
             value = pick(col % side, transform.of_products(line))
             at = (n, k, row, col, lane)
@@ -251,6 +260,6 @@ class Winograd:
         hints.peel(sch, group, last=int(rows * cols % tile.pixels > 0))
 
 
-def _unroll_vectors(sch: s_tir.Schedule, loop: Any, lane: Any) -> None:
+def _unroll_vectors(sch: s_tir.Schedule, loop: LoopRV, lane: LoopRV) -> None:
     sch.unroll(loop)
     sch.vectorize(lane)

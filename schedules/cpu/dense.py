@@ -1,9 +1,10 @@
 """Dense layers: the convolutions' register tile, with rows of a plain matrix as its pixels."""
 
 import math
-from typing import Any
 
+import numpy as np
 from tvm import s_tir, te
+from tvm.tirx import Expr
 
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
@@ -30,7 +31,7 @@ def choose(cfg: Config, dense: Dense) -> Tile:
     return Tile(*cfg.define_knob("tile", tiles.candidates(microkernel(cpu), _rows(dense), blocks)))
 
 
-def pack(cfg: Config, dense: Dense, weight: Any) -> Any:
+def pack(cfg: Config, dense: Dense, weight: np.ndarray) -> np.ndarray:
     """The weights as (panel, input channel, block, lane)."""
     return microkernel(cfg.hardware).pack(weight, choose(cfg, dense))
 
@@ -49,14 +50,14 @@ def compute(
     ]
     depth = te.reduce_axis((0, dense.shape[-1]), "depth")
 
-    def product(row: Any, block: Any, lane: Any) -> Any:
+    def product(row: Expr, block: Expr, lane: Expr) -> Expr:
         factor = weight[block // tile.blocks, depth, block % tile.blocks, lane]
         return te.sum(matrix[te.min(row, rows - 1), depth] * factor, axis=depth)
 
     whole_tiles = ceil_div(rows, tile.pixels) * tile.pixels
     sums = te.compute((whole_tiles, int(weight.shape[0]) * tile.blocks, lanes), product, "dense")
 
-    def finish(row: Any, channel: Any) -> Any:
+    def finish(row: Expr, channel: Expr) -> Expr:
         value = sums[row, channel // lanes, channel % lanes]
         return epilogue.apply(dense.epilogue, value, flat, (row, channel), channel)
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import math
-from typing import Any
+from collections.abc import Callable
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm_ffi import structural_walk
 
 from tvm_ext.hardware.cpus import Cpu
@@ -27,11 +28,11 @@ def is_schedulable(func: tirx.PrimFunc) -> bool:
         return False
     plain = [func.body.block.name_hint == "root"]  # One extern stage is the root itself.
 
-    def note(loop: Any) -> None:
+    def note(loop: tirx.For) -> None:
         untouched = loop.kind == tirx.ForKind.SERIAL and not loop.annotations
         plain.append(untouched and isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 0)
 
-    def note_bindings(realize: Any) -> None:
+    def note_bindings(realize: s_tir.SBlockRealize) -> None:
         plain.extend(isinstance(value, tirx.Var | tirx.IntImm) for value in realize.iter_values)
 
     structural_walk(func.body, [(tirx.For, note), (s_tir.SBlockRealize, note_bindings)])
@@ -46,15 +47,15 @@ def schedule(cfg: Config, workload: None, sch: s_tir.Schedule) -> None:
             _schedule_block(sch, cfg.hardware, block)
 
 
-def _kinds(sch: s_tir.Schedule, block: Any) -> list[int]:
+def _kinds(sch: s_tir.Schedule, block: SBlockRV) -> list[int]:
     return [axis.iter_type for axis in sch.get(block).iter_vars]
 
 
-def _size(sch: s_tir.Schedule, block: Any) -> int:
+def _size(sch: s_tir.Schedule, block: SBlockRV) -> int:
     return math.prod(loops.extent(sch, loop) for loop in sch.get_loops(block))
 
 
-def _worth_inlining(sch: s_tir.Schedule, block: Any) -> bool:
+def _worth_inlining(sch: s_tir.Schedule, block: SBlockRV) -> bool:
     """A consumer with many more iterations would repeat the block's work."""
     consumers = sch.get_consumers(block)
     repeats = sum(_size(sch, consumer) for consumer in consumers) / _size(sch, block)
@@ -63,7 +64,7 @@ def _worth_inlining(sch: s_tir.Schedule, block: Any) -> bool:
     return elementwise and bool(consumers) and (repeats <= 4 or (copy and repeats <= 64))
 
 
-def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: Any) -> None:
+def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV) -> None:
     own, kinds = sch.get_loops(block), _kinds(sch, block)
     if len(own) != len(kinds) or len(sch.get_child_blocks(own[0]) if own else ()) != 1:
         return
@@ -94,12 +95,12 @@ def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: Any) -> None:
         sch.decompose_reduction(block, reduction[0])
 
 
-def _shares_evenly(sch: s_tir.Schedule, cpu: Cpu, fused: list[Any]) -> bool:
+def _shares_evenly(sch: s_tir.Schedule, cpu: Cpu, fused: list[LoopRV]) -> bool:
     tasks = math.prod(loops.extent(sch, loop) for loop in fused)
     return tasks % cpu.cores == 0 or tasks >= 8 * cpu.cores
 
 
-def _rows_first(sch: s_tir.Schedule, cpu: Cpu, outer: list[Any], row: Any) -> list[Any]:
+def _rows_first(sch: s_tir.Schedule, cpu: Cpu, outer: list[LoopRV], row: LoopRV) -> list[LoopRV]:
     """Convolutions give each core a stretch of rows; keeping to it finds them in its L2."""
     found = [row.same_as(loop) for loop in outer]
     if loops.extent(sch, row) % cpu.cores or not any(found):
@@ -109,7 +110,9 @@ def _rows_first(sch: s_tir.Schedule, cpu: Cpu, outer: list[Any], row: Any) -> li
     return [stretch, *outer[:at], rest, *outer[at + 1 :]]
 
 
-def _innermost(sch: s_tir.Schedule, cpu: Cpu, block: Any, loop: Any) -> tuple[int, Any]:
+def _innermost(
+    sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV, loop: LoopRV
+) -> tuple[int, Callable[[LoopRV], None]]:
     """How many iterations of the last long loop run as one, and the primitive that does it."""
     stmt, length = sch.get(block), loops.extent(sch, loop)
     if len(stmt.writes) != 1 or str(stmt.writes[0].source.ty.dtype) not in _VECTOR_DTYPES:
@@ -130,5 +133,5 @@ def _innermost(sch: s_tir.Schedule, cpu: Cpu, block: Any, loop: Any) -> tuple[in
     return min(cpu.lanes, length), sch.vectorize
 
 
-def _is_branch(call: Any) -> bool:
+def _is_branch(call: tvm.ir.Call) -> bool:
     return op_name(call).endswith("if_then_else")

@@ -1,9 +1,10 @@
 """The zero border of a convolution, made one band of rows at a time so that it stays in cache."""
 
 from collections.abc import Callable
-from typing import Any
 
 from tvm import s_tir, te, tirx
+from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops
@@ -20,7 +21,7 @@ def is_needed(conv: Conv2D) -> bool:
     return any(conv.padding[axis] or span(conv, axis) > conv.shape[2 + axis] for axis in (0, 1))
 
 
-def bordered(conv: Conv2D, row: Any, col: Any, read: Callable[[Any, Any], Any]) -> Any:
+def bordered(conv: Conv2D, row: Expr, col: Expr, read: Callable[[Expr, Expr], Expr]) -> Expr:
     """`read(y, x)` at a position of the padded input, or zero in the border."""
     y, x = row - conv.padding[0], col - conv.padding[1]
     inside = tirx.all(y >= 0, y < conv.shape[2], x >= 0, x < conv.shape[3])
@@ -32,14 +33,14 @@ def padded(conv: Conv2D, data: te.Tensor) -> te.Tensor:
     if not is_needed(conv):
         return data
 
-    def element(batch: Any, channel: Any, row: Any, col: Any, *lane: Any) -> Any:
+    def element(batch: Expr, channel: Expr, row: Expr, col: Expr, *lane: Expr) -> Expr:
         return bordered(conv, row, col, lambda y, x: data(batch, channel, y, x, *lane))
 
     shape = (*data.shape[:2], span(conv, 0), span(conv, 1), *data.shape[4:])
     return te.compute(shape, element, name="padded")
 
 
-def schedule(sch: s_tir.Schedule, conv: Conv2D, task: Any) -> None:
+def schedule(sch: s_tir.Schedule, conv: Conv2D, task: LoopRV) -> None:
     """Pad what each `task` reads, if there is a stage "padded"."""
     if is_needed(conv):
         _, _, _, col, *lane = loops.place(sch, "padded", task)

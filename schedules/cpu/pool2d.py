@@ -4,9 +4,10 @@ Two short reductions cost less than one over the window, and they round less in 
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
@@ -18,7 +19,7 @@ VERSION = 1
 _MAX_UNROLL = 16
 
 
-def _position(pool: Pool2D, axis: int, out: Any, tap: Any) -> Any:
+def _position(pool: Pool2D, axis: int, out: int | Expr, tap: int | tirx.IterVar) -> int | Expr:
     return out * pool.strides[axis] + tap * pool.dilation[axis] - pool.padding[axis]
 
 
@@ -36,7 +37,7 @@ def _may_clamp(pool: Pool2D, axis: int) -> bool:
     return pool.kind == "max" and pool.dilation[axis] == 1 and overlaps
 
 
-def _tap(pool: Pool2D, axis: int, at: Any, read: Any) -> Any:
+def _tap(pool: Pool2D, axis: int, at: Expr, read: Callable[[Expr], Expr]) -> Expr:
     """`read(at)`, or in the border a value that does not change the result."""
     size, (first, last) = pool.shape[2 + axis], _reads(pool, axis)
     if first >= 0 and last < size:
@@ -47,7 +48,7 @@ def _tap(pool: Pool2D, axis: int, at: Any, read: Any) -> Any:
     return tirx.if_then_else(tirx.all(at >= 0, at < size), read(at), neutral)
 
 
-def _count(pool: Pool2D, axis: int, out: Any) -> Any:
+def _count(pool: Pool2D, axis: int, out: Expr) -> Expr:
     """How many taps of a window an average counts along one axis."""
     low, high = 0, pool.shape[2 + axis] - 1
     if pool.count_padding:
@@ -69,19 +70,19 @@ def compute(cfg: Config, pool: Pool2D, data: te.Tensor) -> te.Tensor:
     batch, blocks, _, width, lanes = data.shape
     tap_y, tap_x = (te.reduce_axis((0, size), "tap") for size in pool.kernel)
 
-    def down(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def down(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         at = _position(pool, 0, row, tap_y)
         return reduce(_tap(pool, 0, at, lambda y: data[image, block, y, col, lane]), tap_y)
 
     columns = te.compute((batch, blocks, pool.out_size[0], width, lanes), down, "columns")
 
-    def across(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def across(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         at = _position(pool, 1, col, tap_x)
         return reduce(_tap(pool, 1, at, lambda x: columns[image, block, row, x, lane]), tap_x)
 
     windows = te.compute((batch, blocks, *pool.out_size, lanes), across, "window")
 
-    def finish(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def finish(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         value = windows[image, block, row, col, lane]
         if pool.kind == "max":
             return value

@@ -7,10 +7,11 @@ gathers, unless the scale is whole: then they repeat, and become shifted loads.
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from tvm import s_tir, te, tirx
+from tvm.s_tir.schedule import SBlockRV
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
@@ -65,12 +66,12 @@ def compute(cfg: Config, resize: Resize, data: te.Tensor, *taps: te.Tensor) -> t
         return source if others.axes else te.compute(data.shape, lambda *at: data[at], "out")
     axis, scale = len(resize.shape) - 1, len(period.offsets)
 
-    def element(*at: Any) -> Any:
-        def tap(offset: int) -> Any:
+    def element(*at: Expr) -> Expr:
+        def tap(offset: int) -> Expr:
             col = te.max(te.min(at[axis] // scale + offset, resize.shape[-1] - 1), 0)
             return source(*at[:axis], col, *at[axis + 1 :])
 
-        def phase(offsets: np.ndarray, weights: np.ndarray) -> Any:
+        def phase(offsets: np.ndarray, weights: np.ndarray) -> Expr:
             if resize.mode == "nearest":
                 return tap(int(offsets[0]))
             pairs = zip(offsets.tolist(), weights.tolist(), strict=True)
@@ -117,12 +118,14 @@ def schedule(cfg: Config, resize: Resize, sch: s_tir.Schedule) -> None:
         hints.peel(sch, col, max(-int(period.offsets.min()), 0), max(int(period.offsets.max()), 0))
 
 
-def _declare_whole_rows(sch: s_tir.Schedule, block: Any, producer: Any, axis: int) -> None:
+def _declare_whole_rows(
+    sch: s_tir.Schedule, block: SBlockRV, producer: SBlockRV, axis: int
+) -> None:
     """TVM cannot bound an index that comes from a table, so say that it spans `axis`."""
     source = sch.get(producer).writes[0].source
     position = [read.source.same_as(source) for read in sch.get(block).reads].index(True)
 
-    def region(*at: Any) -> list[Any]:
+    def region(*at: Expr) -> list[Expr | tuple[int, Expr]]:
         return [(0, source.ty.shape[axis]) if i == axis else index for i, index in enumerate(at)]
 
     sch.annotate_buffer_access(block, position, "read", region)

@@ -1,9 +1,9 @@
 """Softmax with one independent softmax in each lane: for an outer axis, or for very short rows."""
 
 import math
-from typing import Any
 
 from tvm import s_tir, te
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.kernels import layouts
@@ -60,13 +60,13 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     wide = "float64" if softmax.log or length > _LONG_AXIS else "float32"
     total = te.compute(top.shape, lambda s, c: te.sum(exps[s, term, c].astype(wide), term), "sum")
 
-    def finish_sum(slab: Any, column: Any) -> Any:
+    def finish_sum(slab: Expr, column: Expr) -> Expr:
         value = total[slab, column]
         return te.log(value).astype("float32") if softmax.log else 1 / value.astype("float32")
 
     factor = te.compute(top.shape, finish_sum, "factor")
 
-    def result(slab: Any, middle: Any, last: Any) -> Any:
+    def result(slab: Expr, middle: Expr, last: Expr) -> Expr:
         index, column = (last, middle) if rows else (middle, last)
         if softmax.log:
             return values[slab, index, column] - top[slab, column] - factor[slab, column]

@@ -1,9 +1,10 @@
 """Softmax along adjacent values. Each lane keeps its own maximum and sum until the row ends."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels import layouts
@@ -43,14 +44,14 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     runs = ceil_div(steps, _RUN)
     run_steps = ceil_div(steps, runs)
 
-    def value(row: Any, step: Any, lane: Any) -> Any:
+    def value(row: Expr, step: Expr, lane: Expr) -> Expr:
         return matrix[row, te.min(step * width + lane, length - 1)]
 
     step = te.reduce_axis((0, steps), "step")
     lane_max = te.compute((rows, width), lambda r, v: te.max(value(r, step, v), step), "lane_max")
     top = _fold(te.max, lane_max, "max")
 
-    def exponential(row: Any, step: Any, lane: Any) -> Any:
+    def exponential(row: Expr, step: Expr, lane: Expr) -> Expr:
         power = exp_up_to_one(value(row, step, lane) - top[row])
         return tirx.Select(step * width + lane < length, power, tirx.const(0, "float32"))
 
@@ -72,7 +73,7 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     return te.compute((rows, length), lambda r, i: exps[r, i // width, i % width] * scale[r], "out")
 
 
-def _fold(reducer: Any, lanes: te.Tensor, name: str) -> te.Tensor:
+def _fold(reducer: Callable[[Expr, tirx.IterVar], Expr], lanes: te.Tensor, name: str) -> te.Tensor:
     lane = te.reduce_axis((0, lanes.shape[1]), "lane")
     return te.compute(lanes.shape[:1], lambda row: reducer(lanes[row, lane], lane), name)
 

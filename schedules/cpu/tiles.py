@@ -3,9 +3,11 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tvm import s_tir, te
+from tvm import s_tir, te, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
@@ -103,7 +105,9 @@ class Start(NamedTuple):
             return cls(operands[0], epilogue[1:], operands[1:])
         return cls(None, epilogue, operands)
 
-    def sum(self, term: Any, axes: Sequence[Any], block: Any, lane: Any, lanes: int) -> Any:
+    def sum(
+        self, term: Expr, axes: Sequence[tirx.IterVar], block: Expr, lane: Expr, lanes: int
+    ) -> Expr:
         """The sum of `term` over `axes`, for one lane of one block of channels."""
         if self.bias is None:
             return te.sum(term, list(axes))
@@ -114,12 +118,12 @@ class Start(NamedTuple):
 def schedule_tile(
     sch: s_tir.Schedule,
     micro: Microkernel,
-    block: Any,
-    tile_loops: Sequence[Any],
-    reduction: Sequence[Any],
+    block: SBlockRV,
+    tile_loops: Sequence[LoopRV],
+    reduction: Sequence[LoopRV],
     side_by_side: bool = True,
-    start: Any = None,
-) -> Any:
+    start: LoopRV | None = None,
+) -> LoopRV:
     """Hold `tile_loops` (pixel, block, lane) in registers across `reduction`.
 
     `side_by_side` says that the last reduction loop walks adjacent inputs. The sums start before

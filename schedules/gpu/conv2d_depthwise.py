@@ -4,9 +4,10 @@ A work-item makes a short column of output vectors. Transposed and dilated ones 
 """
 
 import math
-from typing import Any
 
+import numpy as np
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
@@ -34,12 +35,12 @@ def choose(cfg: Config, conv: Conv2D) -> int:
     return cfg.define_knob("rows", [1, 2, 4], 2 if plenty else 1)
 
 
-def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights as (block, tap_y, tap_x, input channel of the group, 1, lane)."""
     return blocked_weights(weight, cfg.hardware.lanes, 1)
 
 
-def _source(conv: Conv2D, axis: int, out: Any, tap: Any) -> tuple[Any, Any]:
+def _source(conv: Conv2D, axis: int, out: Expr, tap: Expr) -> tuple[Expr, Expr]:
     """The input position that a tap of an output reads, and whether there is one."""
     stride, size = conv.strides[axis], conv.shape[2 + axis]
     shift = tap * conv.dilation[axis] - conv.padding[axis]
@@ -58,7 +59,7 @@ def compute(
     member = te.reduce_axis((0, conv.weight_shape[1]), "member")
     tap_y, tap_x = (te.reduce_axis((0, size), "tap") for size in conv.kernel)
 
-    def term(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def term(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         (y, has_y), (x, has_x) = _source(conv, 0, row, tap_y), _source(conv, 1, col, tap_x)
         if is_depthwise(conv):
             value = data[image, block, y, x, lane]
@@ -72,7 +73,7 @@ def compute(
     blocks = ceil_div(channels, lanes)
     sums = te.compute((batch, blocks, ceil_div(height, rows) * rows, width, lanes), term, "sums")
 
-    def finish(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def finish(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         at = (image, block, row, col, lane)
         return epilogue.apply(conv.epilogue, sums[at], operands, at, block * lanes + lane)
 

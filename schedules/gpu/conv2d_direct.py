@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 from tvm import s_tir, te, tirx
+from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import epilogue, layouts
@@ -13,7 +15,7 @@ from tvm_ext.schedules.gpu import gemm, work_items
 from tvm_ext.schedules.gpu.gemm_tiling import GemmShape
 from tvm_ext.schedules.gpu.work_items import ceil_div
 from tvm_ext.workloads import Conv2D
-from tvm_ext.workloads.epilogue import TENSOR_STEPS
+from tvm_ext.workloads.epilogue import TENSOR_STEPS, Epilogue
 
 VERSION = 1
 
@@ -42,7 +44,7 @@ def gemm_of(gpu: Gpu, conv: Conv2D, blocked: bool = True) -> GemmShape:
     )
 
 
-def blocked_weights(weight: Any, lanes: int, chunk_size: int) -> Any:
+def blocked_weights(weight: np.ndarray, lanes: int, chunk_size: int) -> np.ndarray:
     """(out, in, y, x) as (block, y, x, chunk, channel in the chunk, lane), padded with zeros."""
     padded = layouts.pad_axis(layouts.pad_axis(weight, 0, lanes), 1, chunk_size)
     outputs, inputs, *taps = padded.shape
@@ -50,17 +52,19 @@ def blocked_weights(weight: Any, lanes: int, chunk_size: int) -> Any:
     return split.transpose(0, 4, 5, 2, 3, 1)
 
 
-def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights for a blocked input."""
     return blocked_weights(weight, cfg.hardware.lanes, cfg.hardware.lanes)
 
 
-def pack_first_layer(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack_first_layer(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights for a plain input."""
     return blocked_weights(weight, cfg.hardware.lanes, 1)
 
 
-def flat_operands(steps: Any, operands: Sequence[te.Tensor], shape: Any) -> list[te.Tensor]:
+def flat_operands(
+    steps: Epilogue, operands: Sequence[te.Tensor], shape: tuple[int, ...]
+) -> list[te.Tensor]:
     """An epilogue's operands, with those that are shaped like the output under `shape`."""
     taking = [step for step in steps if step.takes_operand]
     return [
@@ -79,7 +83,9 @@ def compute(
     planes = (images, conv.groups, sizes.chunks, height * width)
     source = layouts.reshaped(data, (*planes, sizes.chunk_size))
 
-    def read(group: Any, pixel: Any, tap_y: Any, tap_x: Any, chunk: Any, channel: Any) -> Any:
+    def read(
+        group: Expr, pixel: Expr, tap_y: Expr, tap_x: Expr, chunk: Expr, channel: Expr
+    ) -> Expr:
         image, pixel = (pixel // area, pixel % area) if images > 1 else (0, pixel)
         if is_pointwise(conv):
             value = source[image, group, chunk, pixel, channel]
@@ -94,7 +100,7 @@ def compute(
         at = chunk * sizes.chunk_size + channel
         return work_items.real_lanes(value, at, conv.weight_shape[1], sizes.chunk_size)
 
-    def out_block(group: Any, block: Any) -> Any:
+    def out_block(group: Expr, block: Expr) -> Expr:
         return group * sizes.blocks + block
 
     total = gemm.sums(cfg, sizes, read, lambda i, b, *rest: weight(out_block(i, b), *rest))
@@ -102,7 +108,7 @@ def compute(
     shape = (images, conv.groups, sizes.blocks, area, gpu.lanes)
     flat = flat_operands(conv.epilogue, operands, shape)
 
-    def finish(image: Any, group: Any, block: Any, pixel: Any, lane: Any) -> Any:
+    def finish(image: Expr, group: Expr, block: Expr, pixel: Expr, lane: Expr) -> Expr:
         at, channel = (image, group, block, pixel, lane), out_block(group, block) * gpu.lanes + lane
         value = totals[group, block, image * area + pixel, lane]
         return epilogue.apply(conv.epilogue, value, flat, at, channel)
@@ -110,7 +116,7 @@ def compute(
     return te.compute(shape, finish, "out")
 
 
-def _folded_loops(sch: s_tir.Schedule) -> Sequence[Any]:
+def _folded_loops(sch: s_tir.Schedule) -> Sequence[LoopRV]:
     """The epilogue joins "totals", one of whose loops walks the pixels of all images."""
     sch.reverse_compute_inline("out")
     return list(sch.get_loops("totals"))

@@ -6,9 +6,10 @@ small product of its own. A second kernel interleaves the phases and applies the
 
 import math
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import epilogue, layouts
@@ -42,7 +43,7 @@ def _gemm(gpu: Gpu, conv: Conv2D) -> GemmShape:
     )
 
 
-def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The direct template's weights, padded so that all phases have equally many taps."""
     for axis in (0, 1):
         weight = layouts.pad_axis(weight, 2 + axis, conv.strides[axis])
@@ -57,10 +58,12 @@ def compute(
     sizes, lanes, (stride_y, stride_x) = _gemm(gpu, conv), gpu.lanes, conv.strides
     count, width = stride_y * stride_x, _phase_size(conv, 1)
 
-    def kernel_position(batch: Any, tap_y: Any, tap_x: Any) -> tuple[Any, Any]:
+    def kernel_position(batch: Expr, tap_y: Expr, tap_x: Expr) -> tuple[Expr, Expr]:
         return batch % count // stride_x + tap_y * stride_y, batch % stride_x + tap_x * stride_x
 
-    def read(batch: Any, pixel: Any, tap_y: Any, tap_x: Any, chunk: Any, channel: Any) -> Any:
+    def read(
+        batch: Expr, pixel: Expr, tap_y: Expr, tap_x: Expr, chunk: Expr, channel: Expr
+    ) -> Expr:
         y = pixel // width + conv.padding[0] // stride_y - tap_y
         x = pixel % width + conv.padding[1] // stride_x - tap_x
         # A padded tap reads nothing, so that its zero weight cannot spread a NaN.
@@ -73,14 +76,14 @@ def compute(
         )
         return work_items.real_lanes(value, chunk * lanes + channel, conv.weight_shape[1], lanes)
 
-    def factor(batch: Any, block: Any, tap_y: Any, tap_x: Any, *rest: Any) -> Any:
+    def factor(batch: Expr, block: Expr, tap_y: Expr, tap_x: Expr, *rest: Expr) -> Expr:
         column = batch // count % conv.groups * sizes.blocks + block
         return weight(column, *kernel_position(batch, tap_y, tap_x), *rest)
 
     total = gemm.sums(cfg, sizes, read, factor)
     phases = te.compute((sizes.batch, sizes.blocks, sizes.pixels, lanes), total, "phases")
 
-    def interleave(image: Any, block: Any, row: Any, col: Any, lane: Any) -> Any:
+    def interleave(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         y, x = row + conv.padding[0] % stride_y, col + conv.padding[1] % stride_x
         group = image * conv.groups + block // sizes.blocks
         batch = group * count + y % stride_y * stride_x + x % stride_x

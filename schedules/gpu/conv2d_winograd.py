@@ -1,10 +1,10 @@
 """Winograd convolution in three kernels: transform the tiles, multiply, transform back."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import epilogue, layouts
@@ -50,7 +50,7 @@ class Winograd:
         moving = 2 * _TRAFFIC_COST * vectors / (gpu.cores * gpu.warp)
         return gemm_tiling.least_cost(gpu, sizes) + moving + 2 * _LAUNCH_COST
 
-    def pack(self, cfg: Config, conv: Conv2D, weight: Any) -> Any:
+    def pack(self, cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
         """The transformed weights, as (point, block, chunk, channel in the chunk, lane)."""
         matrix = self.transform.weight_matrix()
         blocked = direct.pack(cfg, conv, (matrix @ weight @ matrix.T).astype("float32"))
@@ -60,7 +60,7 @@ class Winograd:
         transform, lanes, (_, rows, cols) = self.transform, sizes.chunk_size, self._tiles(conv)
         points = range(transform.size)
 
-        def load(chunk: Any, tile: Any, i: Any, j: Any, lane: Any) -> Any:
+        def load(chunk: Expr, tile: Expr, i: Expr, j: Expr, lane: Expr) -> Expr:
             y = tile // cols % rows * transform.outputs + i - conv.padding[0]
             x = tile % cols * transform.outputs + j - conv.padding[1]
             inside = tirx.all(
@@ -70,10 +70,10 @@ class Winograd:
             value = tirx.if_then_else(inside, value, work_items.ZERO)
             return work_items.real_lanes(value, chunk * lanes + lane, conv.in_channels, lanes)
 
-        def down(chunk: Any, tile: Any, i: Any, j: Any, lane: Any) -> Any:
+        def down(chunk: Expr, tile: Expr, i: Expr, j: Expr, lane: Expr) -> Expr:
             return pick(i, transform.of_input([window[chunk, tile, n, j, lane] for n in points]))
 
-        def across(i: Any, j: Any, chunk: Any, tile: Any, lane: Any) -> Any:
+        def across(i: Expr, j: Expr, chunk: Expr, tile: Expr, lane: Expr) -> Expr:
             return pick(j, transform.of_input([half[chunk, tile, i, n, lane] for n in points]))
 
         square = (transform.size, transform.size)
@@ -97,14 +97,16 @@ class Winograd:
         )
         products = te.compute((sizes.batch, sizes.blocks, sizes.pixels, lanes), total, "products")
 
-        def down(image: Any, block: Any, row: Any, col: Any, i: Any, j: Any, lane: Any) -> Any:
+        def down(
+            image: Expr, block: Expr, row: Expr, col: Expr, i: Expr, j: Expr, lane: Expr
+        ) -> Expr:
             tile = (image * rows + row) * cols + col
             column = [products[n * size + j, block, tile, lane] for n in range(size)]
             return pick(i, transform.of_products(column))
 
         half = te.compute((batch, sizes.blocks, rows, cols, side, size, lanes), down, "half_out")
 
-        def finish(image: Any, block: Any, y: Any, x: Any, lane: Any) -> Any:
+        def finish(image: Expr, block: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
             row = [half[image, block, y // side, x // side, y % side, n, lane] for n in range(size)]
             value, at = pick(x % side, transform.of_products(row)), (image, block, y, x, lane)
             return epilogue.apply(conv.epilogue, value, operands, at, block * lanes + lane)

@@ -1,9 +1,10 @@
 """Dense layers: the convolutions' GEMM, with the rows of a plain matrix as its pixels."""
 
 import math
-from typing import Any
 
+import numpy as np
 from tvm import s_tir, te
+from tvm.tirx import Expr
 
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
@@ -22,7 +23,7 @@ def _gemm(cfg: Config, dense: Dense) -> GemmShape:
     return GemmShape(1, blocks, math.prod(dense.shape[:-1]), depth // chunk_size, chunk_size)
 
 
-def pack(cfg: Config, dense: Dense, weight: Any) -> Any:
+def pack(cfg: Config, dense: Dense, weight: np.ndarray) -> np.ndarray:
     """The weights of the equivalent 1x1 convolution."""
     filters = weight.reshape(*dense.weight_shape, 1, 1)
     return blocked_weights(filters, cfg.hardware.lanes, _gemm(cfg, dense).chunk_size)
@@ -40,7 +41,7 @@ def compute(
     shape = (1, sizes.pixels, dense.out_channels)
     flat = flat_operands(dense.epilogue, operands, shape)
 
-    def finish(batch: Any, row: Any, channel: Any) -> Any:
+    def finish(batch: Expr, row: Expr, channel: Expr) -> Expr:
         value = total(batch, channel // lanes, row, channel % lanes)
         return epilogue.apply(dense.epilogue, value, flat, (batch, row, channel), channel)
 

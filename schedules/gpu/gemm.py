@@ -9,9 +9,10 @@ When it fills the device, the group shares its loads through local memory: see `
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tvm import s_tir, te
+from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import gemm_staged, work_items
@@ -19,8 +20,8 @@ from tvm_ext.schedules.gpu.gemm_tiling import GemmShape, GemmTiling, choose, gri
 
 
 def sums(
-    cfg: Config, dims: GemmShape, read: Callable[..., Any], weight: Callable[..., Any]
-) -> Callable[..., Any]:
+    cfg: Config, dims: GemmShape, read: Callable[..., Expr], weight: Callable[..., Expr]
+) -> Callable[..., Expr]:
     """The stages up to "partial". Returns the total at (batch, block, pixel, lane).
 
     The input is `read(batch, pixel, tap_y, tap_x, chunk, channel in the chunk)`, and its factor is
@@ -31,7 +32,7 @@ def sums(
     own = form(dims, tiling, lanes, read, weight)
     partial = te.compute(own.shape, lambda *at: own[at], "partial")
 
-    def total(image: Any, block: Any, pixel: Any, lane: Any) -> Any:
+    def total(image: Expr, block: Expr, pixel: Expr, lane: Expr) -> Expr:
         group = (
             image,
             block // (tiling.blocks * tiling.down),
@@ -50,14 +51,14 @@ def _own_sums(
     dims: GemmShape,
     tiling: GemmTiling,
     lanes: int,
-    read: Callable[..., Any],
-    weight: Callable[..., Any],
+    read: Callable[..., Expr],
+    weight: Callable[..., Expr],
 ) -> te.Tensor:
     """The stages "patch", an item's inputs for one step, and "sums"."""
     batch, panels, strips = grid(dims, tiling)
     steps = dims.chunks // tiling.slices
 
-    def gather(image: Any, strip: Any, part: Any, x: Any, *rest: Any) -> Any:
+    def gather(image: Expr, strip: Expr, part: Expr, x: Expr, *rest: Expr) -> Expr:
         tap_y, tap_x, step, pixel, channel = rest
         at = te.min((strip * tiling.pixels + pixel) * tiling.across + x, dims.pixels - 1)
         return read(image, at, tap_y, tap_x, part * steps + step, channel)
@@ -70,7 +71,7 @@ def _own_sums(
         te.reduce_axis((0, n), name) for n, name in zip((*depth, shape[-1]), names, strict=True)
     ]
 
-    def term(*at: Any) -> Any:
+    def term(*at: Expr) -> Expr:
         image, panel, strip, part, block, pixel, y, x, lane = at
         tap_y, tap_x, step, channel = axes
         column = te.min((panel * tiling.down + y) * tiling.blocks + block, dims.blocks - 1)
@@ -82,7 +83,7 @@ def _own_sums(
     return te.compute((batch, panels, strips, *in_group), term, "sums")
 
 
-def schedule(cfg: Config, dims: GemmShape, sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
+def schedule(cfg: Config, dims: GemmShape, sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> None:
     """Schedule `sums`, given the loops (batch, block, pixel, lane) of the stage that reads it."""
     tiling = choose(cfg, dims)
     image, block, pixel, lane = loops
@@ -116,7 +117,7 @@ def schedule(cfg: Config, dims: GemmShape, sch: s_tir.Schedule, loops: Sequence[
 
 
 def _schedule_sums(
-    dims: GemmShape, tiling: GemmTiling, sch: s_tir.Schedule, own: Sequence[Any]
+    dims: GemmShape, tiling: GemmTiling, sch: s_tir.Schedule, own: Sequence[LoopRV]
 ) -> None:
     *_, block, pixel, y, x, lane, tap_y, tap_x, step, channel = own
     sch.reorder(y, x, tap_y, tap_x, step, channel, block, pixel, lane)

@@ -6,9 +6,10 @@ once. While it multiplies those, the next round's values are on their way into r
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tvm import s_tir, te
+from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import Expr
 
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.gemm_tiling import GemmShape, GemmTiling, grid
@@ -18,26 +19,30 @@ def own_sums(
     dims: GemmShape,
     tiling: GemmTiling,
     lanes: int,
-    read: Callable[..., Any],
-    weight: Callable[..., Any],
+    read: Callable[..., Expr],
+    weight: Callable[..., Expr],
 ) -> te.Tensor:
     """The stages "pixels" and "weights" of a round, an item's "patch" of one step, and "sums"."""
     batch, panels, strips = grid(dims, tiling)
     per_tap = dims.chunks // tiling.staged
     rounds = math.prod(dims.taps) * per_tap
 
-    def position(turn: Any, step: Any) -> tuple[Any, Any, Any]:
+    def position(turn: Expr, step: Expr) -> tuple[Expr, Expr, Expr]:
         tap = turn // per_tap
         return tap // dims.taps[1], tap % dims.taps[1], turn % per_tap * tiling.staged + step
 
-    def pixel_of(image: Any, strip: Any, turn: Any, nth: Any, y: Any, x: Any, lane: Any) -> Any:
+    def pixel_of(
+        image: Expr, strip: Expr, turn: Expr, nth: Expr, y: Expr, x: Expr, lane: Expr
+    ) -> Expr:
         row = te.min(nth * tiling.down + y, tiling.staged * tiling.pixels - 1)
         at = (strip * tiling.pixels + row % tiling.pixels) * tiling.across + x
         where = position(turn, row // tiling.pixels)
         return read(image, te.min(at, dims.pixels - 1), *where, lane)
 
     # The rows of a warp read their weights at once, so those lie side by side, in different banks.
-    def weight_of(image: Any, panel: Any, turn: Any, nth: Any, y: Any, x: Any, lane: Any) -> Any:
+    def weight_of(
+        image: Expr, panel: Expr, turn: Expr, nth: Expr, y: Expr, x: Expr, lane: Expr
+    ) -> Expr:
         item = y * tiling.across + x
         at = te.min(
             nth * tiling.across + item // tiling.down, tiling.blocks * tiling.staged * lanes - 1
@@ -48,11 +53,11 @@ def own_sums(
         where = position(turn, at // lanes % tiling.staged)
         return weight(image, te.min(column, dims.blocks - 1), *where, at % lanes, lane)
 
-    def shared(name: str, groups: int, count: int, value: Callable[..., Any]) -> te.Tensor:
+    def shared(name: str, groups: int, count: int, value: Callable[..., Expr]) -> te.Tensor:
         shape = (batch, groups, rounds, count, tiling.down, tiling.across, lanes)
         fetched = te.compute(shape, value, f"fetched_{name}")
 
-        def stored(image: Any, group: Any, turn: Any, at: Any, lane: Any) -> Any:
+        def stored(image: Expr, group: Expr, turn: Expr, at: Expr, lane: Expr) -> Expr:
             by = (at // tiling.threads, at // tiling.across % tiling.down, at % tiling.across)
             return fetched(image, group, turn, *by, lane)
 
@@ -62,7 +67,9 @@ def own_sums(
     pixels = shared("pixels", strips, own_pixels, pixel_of)
     weights = shared("weights", panels, own_weights, weight_of)
 
-    def of_step(image: Any, strip: Any, turn: Any, step: Any, pixel: Any, x: Any, lane: Any) -> Any:
+    def of_step(
+        image: Expr, strip: Expr, turn: Expr, step: Expr, pixel: Expr, x: Expr, lane: Expr
+    ) -> Expr:
         return pixels[image, strip, turn, (step * tiling.pixels + pixel) * tiling.across + x, lane]
 
     shape = (batch, strips, rounds, tiling.staged, tiling.pixels, tiling.across, lanes)
@@ -70,7 +77,7 @@ def own_sums(
     sizes = {"round": rounds, "step": tiling.staged, "channel": lanes}
     turn, step, channel = axes = [te.reduce_axis((0, n), name) for name, n in sizes.items()]
 
-    def term(*at: Any) -> Any:
+    def term(*at: Expr) -> Expr:
         image, panel, strip, _, block, pixel, y, x, lane = at
         nth = ((block * tiling.staged + step) * lanes + channel) * tiling.down + y
         factor = weights[image, panel, turn, nth, lane]
@@ -81,7 +88,7 @@ def own_sums(
 
 
 def schedule_sums(
-    dims: GemmShape, tiling: GemmTiling, sch: s_tir.Schedule, own: Sequence[Any]
+    dims: GemmShape, tiling: GemmTiling, sch: s_tir.Schedule, own: Sequence[LoopRV]
 ) -> None:
     """Schedule `own_sums`, given the loops of "sums" within a work-item."""
     *_, block, pixel, y, x, lane, turn, step, channel = own
@@ -103,7 +110,7 @@ def schedule_sums(
         sch.annotate(turn, "software_pipeline_order", [0, 3, 1, 4, 2])
 
 
-def _by_items(tiling: GemmTiling, sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
+def _by_items(tiling: GemmTiling, sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> None:
     *_, nth, y, x, lane = loops
     sch.reorder(y, x, nth)
     work_items.bind(sch, y, tiling.down, "y")

@@ -1,10 +1,11 @@
 """A GPU schedule for any PrimFunc that has no template: a kernel for each stage that is kept."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm_ffi import structural_walk
 
 from tvm_ext.hardware.gpus import Gpu
@@ -26,14 +27,14 @@ def is_schedulable(func: tirx.PrimFunc) -> bool:
     return all(map(_is_stage, body.seq if isinstance(body, tirx.SeqStmt) else [body]))
 
 
-def _is_stage(nest: Any) -> bool:
+def _is_stage(nest: tirx.Stmt) -> bool:
     depth = 0
     while isinstance(nest, tirx.For) and nest.kind == tirx.ForKind.SERIAL and not nest.annotations:
         nest, depth = nest.body, depth + 1
     if not isinstance(nest, s_tir.SBlockRealize):
         return False
     block = nest.block
-    others: list[Any] = []
+    others: list[tirx.Stmt] = []
     structural_walk(block.body, [(kind, others.append) for kind in (tirx.For, tirx.Evaluate)])
     kinds = {axis.iter_type for axis in block.iter_vars}
     stored = {
@@ -52,11 +53,11 @@ def _is_stage(nest: Any) -> bool:
     return not others and apart and simple and ordinary and depth in (0, len(block.iter_vars))
 
 
-def _size_of(span: Any) -> int:
+def _size_of(span: tirx.For | tvm.ir.Range) -> int:
     return int(span.extent) if isinstance(span.extent, tirx.IntImm) else _UNKNOWN_SIZE
 
 
-def _size(sch: s_tir.Schedule, loops: Any) -> int:
+def _size(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> int:
     return math.prod(_size_of(sch.get(loop)) for loop in loops)
 
 
@@ -67,7 +68,7 @@ def schedule(cfg: Config, workload: None, sch: s_tir.Schedule) -> None:
         _schedule_stage(sch, work_items.gpu_of(cfg), block)
 
 
-def _worth_inlining(sch: s_tir.Schedule, block: Any) -> bool:
+def _worth_inlining(sch: s_tir.Schedule, block: SBlockRV) -> bool:
     stage, consumers = sch.get(block), sch.get_consumers(block)
     if not consumers or any(axis.iter_type != tirx.IterVar.DataPar for axis in stage.iter_vars):
         return False
@@ -77,7 +78,7 @@ def _worth_inlining(sch: s_tir.Schedule, block: Any) -> bool:
     return copy or reads <= 16 * _size(sch, sch.get_loops(block))
 
 
-def _schedule_stage(sch: s_tir.Schedule, gpu: Gpu, block: Any) -> None:
+def _schedule_stage(sch: s_tir.Schedule, gpu: Gpu, block: SBlockRV) -> None:
     loops = list(sch.get_loops(block))
     kinds = [axis.iter_type for axis in sch.get(block).iter_vars][: len(loops)]
     spatial = [

@@ -5,9 +5,9 @@ then reduced first, by a kernel of their own.
 """
 
 import math
-from typing import Any
 
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
@@ -22,7 +22,7 @@ def _in_two_passes(cfg: Config, pool: Pool2D) -> bool:
     return cfg.define_knob("passes", [1, 2], 1 + (math.prod(pool.kernel) > _SMALL_WINDOW)) == 2
 
 
-def _start(pool: Pool2D, axis: int, out: Any) -> Any:
+def _start(pool: Pool2D, axis: int, out: Expr) -> Expr:
     return out * pool.strides[axis] - pool.padding[axis]
 
 
@@ -34,7 +34,7 @@ def _reduced(pool: Pool2D, source: te.Tensor, axes: tuple[int, ...], name: str) 
     for axis in axes:
         shape[2 + axis] = pool.out_size[axis]
 
-    def element(*out: Any) -> Any:
+    def element(*out: Expr) -> Expr:
         at = list(out)
         for axis, tap in zip(axes, taps, strict=True):
             at[2 + axis] = _start(pool, axis, out[2 + axis]) + tap * pool.dilation[axis]
@@ -44,7 +44,7 @@ def _reduced(pool: Pool2D, source: te.Tensor, axes: tuple[int, ...], name: str) 
     return te.compute(shape, element, name)
 
 
-def _counted(pool: Pool2D, axis: int, out: Any) -> Any:
+def _counted(pool: Pool2D, axis: int, out: Expr) -> Expr:
     """The taps of a window, along one axis, that an average divides by."""
     before, after = pool.padding[axis::2] if pool.count_padding else (0, 0)
     start, step = _start(pool, axis, out), pool.dilation[axis]
@@ -62,7 +62,7 @@ def compute(cfg: Config, pool: Pool2D, data: te.Tensor) -> te.Tensor:
     else:
         window = _reduced(pool, data, (0, 1), "window")
 
-    def finish(*at: Any) -> Any:
+    def finish(*at: Expr) -> Expr:
         if pool.kind == "max":
             return window[at]
         return window[at] / (_counted(pool, 0, at[2]) * _counted(pool, 1, at[3])).astype("float32")

@@ -7,10 +7,10 @@ scale is whole: there they repeat, so they are constants, and an item's outputs 
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.ops import resize as portable
@@ -68,12 +68,12 @@ def tables(cfg: Config, resize: Resize) -> list[np.ndarray]:
 def _repeated(resize: Resize, cycle: _Cycle, source: te.Tensor) -> te.Tensor:
     axis, scale = cycle.axis, len(cycle.offsets)
 
-    def element(*at: Any) -> Any:
-        def tap(offset: int) -> Any:
+    def element(*at: Expr) -> Expr:
+        def tap(offset: int) -> Expr:
             position = te.min(te.max(at[axis] // scale + offset, 0), resize.shape[axis] - 1)
             return source(*at[:axis], position, *at[axis + 1 :])
 
-        def phase(offsets: list[int], weights: list[float]) -> Any:
+        def phase(offsets: list[int], weights: list[float]) -> Expr:
             if resize.mode == "nearest":
                 return tap(offsets[0])
             pairs = zip(offsets, weights, strict=True)

@@ -1,8 +1,9 @@
 """Softmax with a work-item for each whole softmax: for a channel axis, or for many short rows."""
 
-from typing import Any
+from collections.abc import Callable
 
 from tvm import s_tir, te
+from tvm.tirx import Expr
 
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
@@ -30,10 +31,15 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     return normalized(softmax, view, lambda *at: top[at], lambda *at: total[at])
 
 
-def normalized(softmax: Softmax, view: te.Tensor, top: Any, total: Any) -> te.Tensor:
+def normalized(
+    softmax: Softmax,
+    view: te.Tensor,
+    top: Callable[[Expr, Expr], Expr],
+    total: Callable[[Expr, Expr], Expr],
+) -> te.Tensor:
     """The stage "out", given the maximum and the sum as functions of (slab, column)."""
 
-    def element(slab: Any, index: Any, column: Any) -> Any:
+    def element(slab: Expr, index: Expr, column: Expr) -> Expr:
         shifted, scale = view[slab, index, column] - top(slab, column), total(slab, column)
         return shifted - te.log(scale) if softmax.log else te.exp(shifted) * (1 / scale)
 

@@ -6,9 +6,10 @@ A row that fits the group's registers is read once and written once.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import s_tir, te, tirx
+from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import FLOAT_BYTES
 from tvm_ext.hardware.gpus import Gpu
@@ -60,14 +61,14 @@ def choose(cfg: Config, softmax: Softmax) -> RowSplit:
     return RowSplit(threads, steps, width, steps <= gpu.accumulators)
 
 
-def _across_group(own: te.Tensor, join: Callable[..., Any], name: str) -> te.Tensor:
+def _across_group(own: te.Tensor, join: Callable[[Expr, Expr], Expr], name: str) -> te.Tensor:
     """For every item, `own` joined over all the items of its group."""
     threads = int(own.shape[2])
     first = min(threads, _RADIX)
     second = threads // first
     shared = te.compute(own.shape, lambda *at: own[at], f"{name}_shared")
 
-    def some(slab: Any, column: Any, item: Any) -> Any:
+    def some(slab: Expr, column: Expr, item: Expr) -> Expr:
         terms = [shared[slab, column, n * second + item % second] for n in range(first)]
         return work_items.tree(terms, join)
 
@@ -84,14 +85,19 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     split, (outer, length, inner) = choose(cfg, softmax), sizes(softmax)
     view = layouts.reshaped(data, (outer, length // split.width, inner, split.width))
 
-    def load(slab: Any, column: Any, item: Any, step: Any, lane: Any) -> Any:
+    def load(slab: Expr, column: Expr, item: Expr, step: Expr, lane: Expr) -> Expr:
         vector, nothing = step * split.threads + item, tirx.const(-math.inf, "float32")
         return tirx.if_then_else(vector < view.shape[1], view[slab, vector, column, lane], nothing)
 
     team = (outer, inner, split.threads)
     values = te.compute((*team, split.steps, split.width), load, "values")
 
-    def reduced(source: te.Tensor, reduce: Any, join: Any, name: str) -> te.Tensor:
+    def reduced(
+        source: te.Tensor,
+        reduce: Callable[[Expr, tirx.IterVar], Expr],
+        join: Callable[[Expr, Expr], Expr],
+        name: str,
+    ) -> te.Tensor:
         step = te.reduce_axis((0, split.steps), "step")
         lanes = te.compute(
             (*team, split.width),
@@ -112,7 +118,7 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
         team, lambda *at: te.log(total[at]) if softmax.log else 1 / total[at], "factor"
     )
 
-    def finish(slab: Any, vector: Any, column: Any, lane: Any) -> Any:
+    def finish(slab: Expr, vector: Expr, column: Expr, lane: Expr) -> Expr:
         item = (slab, column, vector % split.threads)
         at = (*item, vector // split.threads, lane)
         return values[at] - top[item] - factor[item] if softmax.log else exps[at] * factor[item]
@@ -130,7 +136,7 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     sch.reorder(slab, column, item, step, lane)
     row = sch.fuse(slab, column)
 
-    def steps(step: Any, lane: Any) -> Any:
+    def steps(step: LoopRV, lane: LoopRV) -> LoopRV:
         work_items.flatten(sch, [lane])
         return work_items.unroll_by(sch, step, split.steps if split.in_registers else 4)[0]
 

@@ -6,9 +6,9 @@ takes a vector: of neighbouring columns, or along a contiguous row, whose lanes 
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
@@ -21,8 +21,8 @@ VERSION = 1
 
 
 def _reduced(
-    read: Callable[..., Any], shape: tuple[int, ...], radix: int, name: str, joins_columns: bool
-) -> Callable[..., Any]:
+    read: Callable[..., Expr], shape: tuple[int, ...], radix: int, name: str, joins_columns: bool
+) -> Callable[..., Expr]:
     """The "max" or the "sum" of `read` along the middle axis, as a function of the other two."""
     outer, length, inner = shape
     reduce, join, neutral = (
@@ -31,12 +31,12 @@ def _reduced(
     parts = work_items.ceil_div(length, radix)
     step = te.reduce_axis((0, work_items.ceil_div(length, parts)), "step")
 
-    def element(slab: Any, part: Any, column: Any) -> Any:
+    def element(slab: Expr, part: Expr, column: Expr) -> Expr:
         # Parts interleave, so that neighbouring items read neighbouring values.
         at, nothing = step * parts + part, tirx.const(neutral, "float32")
         return reduce(tirx.if_then_else(at < length, read(slab, at, column), nothing), step)
 
-    def joined(slab: Any, part: Any, _: Any) -> Any:
+    def joined(slab: Expr, part: Expr, _: Expr) -> Expr:
         return work_items.tree([own[slab, part, column] for column in range(inner)], join)
 
     own = te.compute((outer, parts, inner), element, f"{name}_of_{length}_own")

@@ -6,9 +6,9 @@ of its own position, which makes the last one win as on a CPU; then every output
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tvm import relax, s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
@@ -20,7 +20,7 @@ _ATOMIC_MAX = {"cuda": "atomicMax", "rocm": ""}
 
 def scatter(cfg: Config, call: relax.Call) -> tirx.PrimFunc | None:
     """The scheduled function of a `scatter_elements`, unless it is of another form."""
-    shapes: list[Any] = [static_shape(arg.ty) for arg in call.args]
+    shapes = [static_shape(arg.ty) or () for arg in call.args]
     if not all(shapes) or not all(0 < math.prod(shape) < 2**31 for shape in shapes):
         return None
     whole_rows = shapes[0][:-1] == shapes[1][:-1] and shapes[1] == shapes[2]
@@ -41,7 +41,7 @@ def scatter(cfg: Config, call: relax.Call) -> tirx.PrimFunc | None:
         dtype="int32",
     )
 
-    def fetch(*at: Any) -> Any:
+    def fetch(*at: Expr) -> Expr:
         return tirx.if_then_else(winners[at] >= 0, updates(*at[:-1], winners[at]), base[at])
 
     out = te.compute(shapes[0], fetch, "out")
@@ -50,13 +50,13 @@ def scatter(cfg: Config, call: relax.Call) -> tirx.PrimFunc | None:
     return sch.mod["main"]
 
 
-def _claims(indices: Any, winners: Any, threads: int, atomic_max: str) -> Any:
+def _claims(indices: tirx.Buffer, winners: tirx.Buffer, threads: int, atomic_max: str) -> tirx.Stmt:
     length = int(winners.ty.shape[-1])
 
-    def clear(*at: Any) -> Any:
+    def clear(*at: Expr) -> tirx.Stmt:
         return tirx.BufferStore(winners, tirx.const(-1, "int32"), list(at))
 
-    def claim(*at: Any) -> Any:
+    def claim(*at: Expr) -> tirx.Stmt:
         index = tirx.BufferLoad(indices, list(at))
         place = tirx.Select(index < 0, index + length, index)
         address = tirx.address_of(tirx.BufferLoad(winners, [*at[:-1], place.astype("int32")]))
@@ -66,7 +66,7 @@ def _claims(indices: Any, winners: Any, threads: int, atomic_max: str) -> Any:
     return tirx.SeqStmt([_launch(winners, threads, clear), _launch(indices, threads, claim)])
 
 
-def _launch(buffer: Any, threads: int, body: Callable[..., Any]) -> Any:
+def _launch(buffer: tirx.Buffer, threads: int, body: Callable[..., tirx.Stmt]) -> tirx.Stmt:
     """A kernel that runs `body` at each index of `buffer`."""
     shape = [int(size) for size in buffer.ty.shape]
     group, item = tirx.Var("group", "int32"), tirx.Var("item", "int32")

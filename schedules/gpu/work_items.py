@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 from tvm import s_tir, te, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+from tvm.tirx import Expr
 
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
@@ -32,23 +34,23 @@ def covering(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def tree(terms: Sequence[Any], join: Callable[[Any, Any], Any] = lambda a, b: a + b) -> Any:
+def tree(terms: Sequence[Expr], join: Callable[[Expr, Expr], Expr] = lambda a, b: a + b) -> Expr:
     """`terms` joined in pairs, which shortens both the chain of latencies and that of roundings."""
     middle = len(terms) // 2
     return join(tree(terms[:middle], join), tree(terms[middle:], join)) if middle else terms[0]
 
 
-def within(position: Any, size: int) -> Any:
+def within(position: Expr, size: int) -> Expr:
     """Whether `position` is an index of an axis of `size`."""
     return tirx.all(position >= 0, position < size)
 
 
-def real_lanes(value: Any, channel: Any, channels: int, lanes: int) -> Any:
+def real_lanes(value: Expr, channel: Expr, channels: int, lanes: int) -> Expr:
     """`value`, or zero in the unspecified lanes past the last channel."""
     return tirx.Select(channel < channels, value, ZERO) if channels % lanes else value
 
 
-def extent(sch: s_tir.Schedule, loop: Any) -> int:
+def extent(sch: s_tir.Schedule, loop: LoopRV) -> int:
     """The length of a loop."""
     return int(sch.get(loop).extent)
 
@@ -62,7 +64,7 @@ def group_size(cfg: Config, items: int) -> int:
     return cfg.define_knob("threads", sizes[-5:], max(default, sizes[-5:][0]))
 
 
-def spread(cfg: Config, sch: s_tir.Schedule, loops: Sequence[Any]) -> Any:
+def spread(cfg: Config, sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> LoopRV:
     """Give each iteration of `loops` to one work-item, and return the loop of the items.
 
     Place a reduction under them first: TVM cannot analyse one that is placed under fused loops.
@@ -74,7 +76,7 @@ def spread(cfg: Config, sch: s_tir.Schedule, loops: Sequence[Any]) -> Any:
     return item
 
 
-def bind(sch: s_tir.Schedule, loop: Any, size: int, axis: str) -> Any:
+def bind(sch: s_tir.Schedule, loop: LoopRV, size: int, axis: str) -> LoopRV:
     """Run `loop` along an axis of the work-group, which has `size` items even if it is shorter."""
     if extent(sch, loop) != size:
         _, loop = sch.split(loop, [1, size])
@@ -82,7 +84,7 @@ def bind(sch: s_tir.Schedule, loop: Any, size: int, axis: str) -> Any:
     return loop
 
 
-def place(sch: s_tir.Schedule, name: str, loop: Any, scope: str = "local") -> list[Any]:
+def place(sch: s_tir.Schedule, name: str, loop: LoopRV, scope: str = "local") -> list[LoopRV]:
     """Compute a stage under `loop`, in registers or in "shared" memory. Returns its own loops."""
     block = sch.get_sblock(name)
     sch.compute_at(block, loop, preserve_unit_loops=True)
@@ -90,7 +92,7 @@ def place(sch: s_tir.Schedule, name: str, loop: Any, scope: str = "local") -> li
     return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]
 
 
-def flatten(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
+def flatten(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> None:
     """Make straight-line code of `loops`, with the last as a vector."""
     *outer, lane = loops
     for loop in outer:
@@ -101,7 +103,7 @@ def flatten(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
         sch.unroll(lane)
 
 
-def unroll_by(sch: s_tir.Schedule, loop: Any, most: int) -> tuple[Any, Any]:
+def unroll_by(sch: s_tir.Schedule, loop: LoopRV, most: int) -> tuple[LoopRV, LoopRV]:
     """Split off and unroll up to `most` iterations, so that their loads are in flight together."""
     length = extent(sch, loop)
     outer, inner = sch.split(loop, [None, max(n for n in range(1, most + 1) if length % n == 0)])
@@ -114,7 +116,7 @@ def vector_width(gpu: Gpu, length: int) -> int:
     return math.gcd(gpu.lanes, length)
 
 
-def elementwise(cfg: Config, sch: s_tir.Schedule, name: str | Any) -> None:
+def elementwise(cfg: Config, sch: s_tir.Schedule, name: str | SBlockRV) -> None:
     """One work-item for each vector along the last axis of a stage."""
     *outer, last = sch.get_loops(name)
     vectors, lane = sch.split(last, [None, vector_width(gpu_of(cfg), extent(sch, last))])

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from tvm import s_tir, te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext._tvm.linking import direct_call
 from tvm_ext.hardware.cpus import Cpu
@@ -13,7 +13,7 @@ from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.gpu import work_items
-from tvm_ext.workloads import Conv2D, Relu, Softmax
+from tvm_ext.workloads import Conv2D, Relu, Softmax, Workload
 from tvm_ext.workloads.epilogue import Epilogue
 
 VERSION = 1
@@ -22,10 +22,12 @@ VERSION = 1
 MOST_ELEMENTS = 2**31 - 1
 
 
-def call(function: str, inputs: Sequence[te.Tensor], shape: Sequence[Any], *numbers: int) -> Any:
+def call(
+    function: str, inputs: Sequence[te.Tensor], shape: Sequence[int | Expr], *numbers: int
+) -> te.Tensor:
     """The tensor of `shape` that a function in native/src/routes makes of `inputs`."""
 
-    def whole(name: str, sizes: Sequence[Any]) -> Any:
+    def whole(name: str, sizes: Sequence[int | Expr]) -> tirx.Buffer:
         # By default `te.extern` gives a buffer an offset, which nothing binds for a stage.
         return tirx.decl_buffer(sizes, "float32", name, layout=None)
 
@@ -56,7 +58,7 @@ def evenly_padded(conv: Conv2D, data: te.Tensor, layout: str) -> tuple[Conv2D, t
     shape = (batch, channels, top + height + bottom, left + width + right)
     rows = 1 if layout == layouts.CHANNELS_LAST else 2
 
-    def element(*at: Any) -> Any:
+    def element(*at: Expr) -> Expr:
         y, x = at[rows] - top, at[rows + 1] - left
         inside = tirx.all(work_items.within(y, height), work_items.within(x, width))
         return tirx.if_then_else(inside, data(*at[:rows], y, x, *at[rows + 2 :]), work_items.ZERO)
@@ -65,12 +67,14 @@ def evenly_padded(conv: Conv2D, data: te.Tensor, layout: str) -> tuple[Conv2D, t
     return replace(conv, shape=shape, padding=(0, 0, 0, 0)), padded
 
 
-def finished(result: te.Tensor, steps: Epilogue, operands: Sequence[te.Tensor], axis: int) -> Any:
+def finished(
+    result: te.Tensor, steps: Epilogue, operands: Sequence[te.Tensor], axis: int
+) -> te.Tensor:
     """`result` after the steps that the library left. `axis` has its channels, or their blocks."""
     if not steps:
         return result
 
-    def element(*at: Any) -> Any:
+    def element(*at: Expr) -> Expr:
         channel = at[1] * result.shape[4] + at[4] if len(at) == 5 else at[axis]
         return epilogue.apply(steps, result(*at), operands, at, channel)
 
@@ -90,7 +94,7 @@ def softmax(library: str, cfg: Config, workload: Softmax, data: te.Tensor) -> te
     return call(f"{library}_softmax", [layouts.reshaped(data, view)], view, workload.log)
 
 
-def schedule(cfg: Config, workload: Any, sch: s_tir.Schedule) -> None:
+def schedule(cfg: Config, workload: Workload, sch: s_tir.Schedule) -> None:
     """Our own stages are elementwise."""
     # A lone call is itself the root.
     for block in sch.get_child_blocks(sch.get_sblock(sch.mod["main"].body.block.name_hint)):

@@ -1,7 +1,6 @@
 """conv2d and bilinear resize through cuDNN."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import te
@@ -27,7 +26,7 @@ class Convolution:
     transforms: bool
     tf32: bool
 
-    def pack(self, cfg: Config, conv: Conv2D, weight: Any) -> Any:
+    def pack(self, cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
         """The weights have their channels where the input has."""
         return layouts.arrange(weight, self.layout, 1)
 

@@ -1,7 +1,6 @@
 """conv2d and resize through oneDNN."""
 
 import hashlib
-from typing import Any
 
 import numpy as np
 from tvm import te
@@ -29,7 +28,7 @@ def declines_conv2d(conv: Conv2D) -> str:
     return ""
 
 
-def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
+def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights in one row. Constant ones end in a digest, so that they are reordered once."""
     if not conv.constant_weights:
         return weight
@@ -38,7 +37,9 @@ def pack(cfg: Config, conv: Conv2D, weight: Any) -> Any:
     return np.concatenate([flat, digest.astype("float32")])
 
 
-def conv2d(cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: Any) -> Any:
+def conv2d(
+    cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
+) -> te.Tensor:
     """oneDNN takes a leading bias, residual and relu."""
     steps, taken = conv.epilogue, []
     for kind in ("bias", "residual", "relu"):

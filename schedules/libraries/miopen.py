@@ -1,7 +1,5 @@
 """conv2d through MIOpen."""
 
-from typing import Any
-
 from tvm import te
 
 from tvm_ext.kernels import layouts
@@ -13,7 +11,12 @@ VERSION = 1
 
 
 def conv2d(
-    transforms: bool, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: Any
+    transforms: bool,
+    cfg: Config,
+    conv: Conv2D,
+    data: te.Tensor,
+    weight: te.Tensor,
+    *operands: te.Tensor,
 ) -> te.Tensor:
     """`transforms` lets the search choose FFTs and Winograd. The epilogue is one kernel of ours."""
     even, data = calls.evenly_padded(conv, data, layouts.PLAIN)

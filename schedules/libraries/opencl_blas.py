@@ -1,9 +1,10 @@
 """conv2d and dense as matrix products in clBLAS or CLBlast."""
 
 import math
-from typing import Any
 
+import numpy as np
 from tvm import te, tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
@@ -40,7 +41,7 @@ def _columns(conv: Conv2D, data: te.Tensor) -> te.Tensor:
     taps, (height, width) = math.prod(conv.kernel), conv.shape[2:]
     source = layouts.reshaped(data, (_columns_shape(conv)[0], conv.weight_shape[1], height, width))
 
-    def element(image: Any, depth: Any, pixel: Any) -> Any:
+    def element(image: Expr, depth: Expr, pixel: Expr) -> Expr:
         tap_y, tap_x = depth % taps // conv.kernel[1], depth % conv.kernel[1]
         row, col = pixel // conv.out_shape[3], pixel % conv.out_shape[3]
         y = row * conv.strides[0] + tap_y * conv.dilation[0] - conv.padding[0]
@@ -52,7 +53,12 @@ def _columns(conv: Conv2D, data: te.Tensor) -> te.Tensor:
 
 
 def conv2d(
-    clblas: bool, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: Any
+    clblas: bool,
+    cfg: Config,
+    conv: Conv2D,
+    data: te.Tensor,
+    weight: te.Tensor,
+    *operands: te.Tensor,
 ) -> te.Tensor:
     """The stages "columns", the product, and "out". With `clblas`, that library comes first."""
     batch, depth, pixels = _columns_shape(conv)
@@ -61,20 +67,25 @@ def conv2d(
     sums = calls.call("opencl_gemm", factors, (batch, rows, pixels), clblas)
     flat = flat_operands(conv.epilogue, operands, sums.shape)
 
-    def finish(image: Any, row: Any, pixel: Any) -> Any:
+    def finish(image: Expr, row: Expr, pixel: Expr) -> Expr:
         at, channel = (image, row, pixel), image % conv.groups * rows + row
         return epilogue.apply(conv.epilogue, sums[at], flat, at, channel)
 
     return te.compute(sums.shape, finish, "out") if conv.epilogue else sums
 
 
-def pack_dense(cfg: Config, dense: Dense, weight: Any) -> Any:
+def pack_dense(cfg: Config, dense: Dense, weight: np.ndarray) -> np.ndarray:
     """The weights as the right-hand factor."""
     return weight.transpose(1, 0).reshape(1, dense.shape[-1], dense.out_channels)
 
 
 def dense(
-    clblas: bool, cfg: Config, workload: Dense, data: te.Tensor, weight: te.Tensor, *operands: Any
+    clblas: bool,
+    cfg: Config,
+    workload: Dense,
+    data: te.Tensor,
+    weight: te.Tensor,
+    *operands: te.Tensor,
 ) -> te.Tensor:
     """The product, and "out"."""
     rows = math.prod(workload.shape[:-1])

@@ -40,7 +40,7 @@ def test_a_model_is_replayed_and_its_memory_all_planned(libs, tmp_path):
     assert any(".cudnn" in layer.implementation for layer in plan.layers) == bool(libs)
     executable = plan.executable()
     assert "AllocWorkspace" not in executable.mod.imports[0].inspect_source()
-    shared_library.save(executable, plan.manifest.arch, tmp_path / "net.so")
+    shared_library.save_model(executable, plan.manifest.arch, tmp_path / "net.so")
     assert saved.read_manifest(tmp_path / "net.so").libs == libs
 
 

@@ -1,11 +1,11 @@
 """An operator's attributes as a dict, through TVM's reflection."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import tvm
 
 
-def fields_of(attrs: Any) -> tuple[str | None, dict[str, Any]]:
+def fields_of(attrs: tvm.ir.Attrs | None) -> tuple[str | None, dict[str, object]]:
     """The type key of `attrs`, and its fields."""
     if attrs is None:
         return None, {}
@@ -13,6 +13,6 @@ def fields_of(attrs: Any) -> tuple[str | None, dict[str, Any]]:
     return info.type_key, {field.name: getattr(attrs, field.name) for field in info.fields}
 
 
-def make(type_key: str | None, fields: dict[str, Any]) -> Any:
+def make(type_key: str | None, fields: Mapping[str, object]) -> tvm.ir.Attrs | None:
     """The inverse of `fields_of`."""
     return None if type_key is None else tvm.ir.make_node(type_key, **fields)

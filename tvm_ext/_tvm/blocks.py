@@ -1,7 +1,6 @@
 """Rebuilding a function block by block, which `BlockBuilder` offers only under private names."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tvm
 from tvm import relax
@@ -15,7 +14,7 @@ def rebuild_dataflow(
     `emit` must bind the block's output variables themselves, so that nothing else has to change.
     """
 
-    def block(old: Any) -> Any:
+    def block(old: relax.BindingBlock) -> relax.BindingBlock:
         if not isinstance(old, relax.DataflowBlock):
             return relax.BindingBlock([binding(each) for each in old.bindings])
         builder._begin_dataflow_block()
@@ -25,7 +24,7 @@ def rebuild_dataflow(
             new = builder._end_block()
         return new
 
-    def binding(old: Any) -> Any:
+    def binding(old: relax.Binding) -> relax.Binding:
         if not isinstance(old, relax.VarBinding) or not isinstance(old.value, relax.If):
             return old
         branches = (sequence(old.value.true_branch), sequence(old.value.false_branch))

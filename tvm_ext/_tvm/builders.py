@@ -1,7 +1,8 @@
 """Mends `relax.BlockBuilder`."""
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from types import TracebackType
 
 from tvm import relax
 
@@ -14,7 +15,12 @@ def close_on_failure(builder: relax.BlockBuilder) -> None:
     if "_exit_function_scope" in vars(builder):
         return
 
-    def exit_function(stock: Any, kind: Any, error: Any, traceback: Any) -> None:
+    def exit_function(
+        stock: Callable[..., None],
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
         if kind is not None:
             builder._end_block()
         stock(kind, error, traceback)

@@ -8,7 +8,9 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 _enabled: ContextVar[bool] = ContextVar("tvm_ext_enabled", default=True)
 
@@ -28,16 +30,16 @@ def disabled() -> Iterator[None]:
         _enabled.reset(token)
 
 
-def switched(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+def switched(stock: Callable[..., _T], ours: Callable[..., _T]) -> Callable[..., _T]:
     """A stand-in for `stock` that calls `ours(stock, ...)` unless patches are disabled."""
 
     @functools.wraps(stock)
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def either(*args: object, **kwargs: object) -> _T:
         return ours(stock, *args, **kwargs) if enabled() else stock(*args, **kwargs)
 
     return either
 
 
-def wrap(owner: Any, name: str, ours: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, ours: Callable[..., object]) -> None:
     """Route the function or method `owner.name` through `ours(stock, ...)`."""
     setattr(owner, name, switched(getattr(owner, name), ours))

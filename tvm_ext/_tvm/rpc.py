@@ -13,7 +13,7 @@ import socket
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 from tvm import rpc
 from tvm.rpc import base
@@ -22,11 +22,20 @@ _LONGEST_REPLY = 1 << 24
 _INT = struct.Struct("<i")
 
 
+class Summary(TypedDict):
+    """By key, the counts "free" and "pending"; and what each server has said of itself, as JSON."""
+
+    queue_info: dict[str, dict[str, int]]
+    server_info: list[dict[str, Any]]
+
+
 def serve_tracker(listener: socket.socket) -> Callable[[], None]:
     """Run TVM's tracker on `listener`, in a thread. Returns the function that stops it."""
     from tvm.rpc.tracker import TrackerServerHandler
 
-    started: queue.SimpleQueue[tuple[Any, asyncio.AbstractEventLoop]] = queue.SimpleQueue()
+    started: queue.SimpleQueue[tuple[TrackerServerHandler, asyncio.AbstractEventLoop]] = (
+        queue.SimpleQueue()
+    )
 
     def serve() -> None:
         loop = asyncio.new_event_loop()
@@ -47,9 +56,9 @@ def serve_tracker(listener: socket.socket) -> Callable[[], None]:
     return stop
 
 
-def tracker_summary(address: tuple[str, int], timeout: float) -> dict[str, Any]:
-    """The tracker's `queue_info` and `server_info`. Raises `OSError`."""
-    summary: dict[str, Any] = _ask(address, [base.TrackerCode.SUMMARY], timeout, timeout)
+def tracker_summary(address: tuple[str, int], timeout: float) -> Summary:
+    """What the tracker knows of its boards. Raises `OSError`."""
+    summary: Summary = _ask(address, [base.TrackerCode.SUMMARY], timeout, timeout)
     return summary
 
 
@@ -73,9 +82,9 @@ def answers_rpc(port: int, timeout: float) -> bool:
 
 def open_session(
     host: str, port: int, ticket: str, session_timeout: float, timeout: float
-) -> tuple[Any, socket.socket]:
+) -> tuple[rpc.RPCSession, socket.socket]:
     """An `RPCSession` and a second handle on its socket, for `hang_up`. Raises `OSError`."""
-    outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    outcome: queue.SimpleQueue[rpc.RPCSession | OSError] = queue.SimpleQueue()
 
     def connect() -> None:
         try:
@@ -118,11 +127,11 @@ def hang_up(handle: socket.socket) -> None:
     handle.close()
 
 
-def _addresses(host: str) -> set[Any]:
+def _addresses(host: str) -> set[str | int]:
     return {entry[4][0] for entry in socket.getaddrinfo(host, None)}
 
 
-def _connections_to(port: int) -> dict[Any, Any]:
+def _connections_to(port: int) -> dict[tuple[object, object], Any]:
     import psutil
 
     return {
@@ -132,7 +141,7 @@ def _connections_to(port: int) -> dict[Any, Any]:
     }
 
 
-def _ask(address: tuple[str, int], request: list[Any], greeting: float, timeout: float) -> Any:
+def _ask(address: tuple[str, int], request: list[object], greeting: float, timeout: float) -> Any:
     with socket.create_connection(address, greeting) as tracker:
         tracker.sendall(_INT.pack(base.RPC_TRACKER_MAGIC))
         if _receive_int(tracker) != base.RPC_TRACKER_MAGIC:

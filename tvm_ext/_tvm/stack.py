@@ -1,7 +1,5 @@
 """Stack memory beyond what TVM grants a buffer."""
 
-from typing import Any
-
 from tvm import tirx
 
 #: TVM puts a buffer of this many bytes or more on the heap. An annotation would prevent that, but
@@ -11,7 +9,7 @@ TVM_LIMIT = 1024
 _KIND, _KIND_BYTES = "tensormap", 128
 
 
-def declare(buffer: Any, size: int) -> Any:
+def declare(buffer: tirx.Buffer, size: int) -> tirx.Stmt:
     """A statement that gives `buffer` its `size` bytes in the stack frame."""
     room = tirx.tvm_stack_alloca(_KIND, -(-size // _KIND_BYTES))
     return tirx.DeclBuffer(

@@ -7,13 +7,17 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tvm_ext.frontends import importing
 from tvm_ext.frontends.shapes import Shapes
 from tvm_ext.support.errors import Error, gist
+
+if TYPE_CHECKING:
+    import onnx
+    import torch
 
 Arrays = Sequence[np.ndarray]
 
@@ -33,12 +37,16 @@ class Reference:
         """With `plain`, from the runtime's other set of kernels."""
         return self.tensors(inputs, None, plain)
 
-    def tensors(self, inputs: Arrays, keys: Sequence[Any] | None, plain: bool) -> list[np.ndarray]:
+    def tensors(
+        self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
+    ) -> list[np.ndarray]:
         """Those of `keys`, or else the outputs."""
         with self._blamed():
             return self._run(inputs, keys, plain)
 
-    def _run(self, inputs: Arrays, keys: Sequence[Any] | None, plain: bool) -> list[np.ndarray]:
+    def _run(
+        self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
+    ) -> list[np.ndarray]:
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -64,14 +72,16 @@ def _installed(module: str, package: str) -> ModuleType:
 class OnnxRuntime(Reference):
     name = "ONNX Runtime"
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "onnx.ModelProto") -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         self.source, self._runtime = model, _installed("onnxruntime", "onnxruntime")
         self._runtime.disable_telemetry_events()
         rounding = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm")
         self.is_quantized = any(node.op_type.startswith(rounding) for node in model.graph.node)
 
-    def _run(self, inputs: Arrays, keys: Sequence[Any] | None, plain: bool) -> list[np.ndarray]:
+    def _run(
+        self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
+    ) -> list[np.ndarray]:
         model = type(self.source)()
         model.CopyFrom(self.source)
         graph, outputs = model.graph, [put.name for put in model.graph.output]
@@ -108,7 +118,9 @@ class LiteRT(Reference):
             is_quantized(graph.Tensors(at)) for at in range(graph.TensorsLength())
         )
 
-    def _run(self, inputs: Arrays, keys: Sequence[Any] | None, plain: bool) -> list[np.ndarray]:
+    def _run(
+        self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
+    ) -> list[np.ndarray]:
         content = self.source.read_bytes()
         if keys:
             model = import_module("ai_edge_litert.schema_py_generated").ModelT.InitFromPackedBuf(
@@ -139,7 +151,12 @@ class PyTorch(Reference):
     name = "PyTorch"
     takes_shapes = False
 
-    def __init__(self, model: Any, shapes: Shapes, example_inputs: Any) -> None:
+    def __init__(
+        self,
+        model: "torch.nn.Module | torch.export.ExportedProgram",
+        shapes: Shapes,
+        example_inputs: object,
+    ) -> None:
         import torch
 
         from tvm_ext.frontends.torch import model as torch_model
@@ -154,10 +171,12 @@ class PyTorch(Reference):
         if example_inputs is not None:
             self.examples = list(map(to_numpy, self._leaves(program.example_inputs)))
 
-    def _leaves(self, tree: Any) -> list[Any]:
+    def _leaves(self, tree: object) -> list["torch.Tensor"]:
         return [each for each in self._torch.utils._pytree.tree_leaves(tree) if each is not None]
 
-    def _run(self, inputs: Arrays, keys: Sequence[Any] | None, plain: bool) -> list[np.ndarray]:
+    def _run(
+        self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
+    ) -> list[np.ndarray]:
         torch, program = self._torch, self.source
         tensors = [torch.from_numpy(array.copy()) for array in inputs]
         with torch.no_grad():
@@ -180,7 +199,7 @@ class PyTorch(Reference):
         ]
 
 
-def of(model: Any, shapes: Shapes, example_inputs: Any) -> Reference:
+def of(model: Any, shapes: Shapes, example_inputs: object) -> Reference:
     """The reference for whatever `import_model` takes."""
     kind, loaded = importing.load(model, shapes, example_inputs)
     if kind == "torch":

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from tvm_ext.boards.description import Description
 from tvm_ext.boards.process import BoardProcess, EndedError
@@ -14,7 +13,7 @@ from tvm_ext.boards.supervisor import Board, check_key, server_program, supervis
 from tvm_ext.boards.system_libraries import loader
 from tvm_ext.boards.tracker import Membership
 from tvm_ext.support.errors import Error, gist
-from tvm_ext.targets import hardware, target
+from tvm_ext.targets import TargetSpec, hardware, target
 
 _START_SECONDS = 30
 # For CPUs that an older qemu lacks, another with the same instructions.
@@ -22,7 +21,9 @@ _STAND_INS = {"cortex-a55": "cortex-a76", "generic": "cortex-a53"}
 
 
 @contextlib.contextmanager
-def emulate(key: str, *, cpu: Any = "cortex-a72", tracker: str | None = None) -> Iterator[Board]:
+def emulate(
+    key: str, *, cpu: TargetSpec = "cortex-a72", tracker: str | None = None
+) -> Iterator[Board]:
     """Offer an emulated board under `key` until the block ends.
 
     `cpu` is any AArch64 CPU that `tvm_ext.target` takes. `tracker` is the "HOST:PORT" to join or

@@ -4,13 +4,14 @@ import secrets
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tvm
 
 from tvm_ext.boards.description import Description
 from tvm_ext.runtime.saved import Manifest, read_manifest
+from tvm_ext.runtime.signature import Given
 from tvm_ext.support.errors import Error
 from tvm_ext.support.files import PathLike
 from tvm_ext.support.versions import SUPPORTED
@@ -54,7 +55,7 @@ class RemoteModel:
         #: The names, shapes and types of the inputs and outputs.
         self.signature = manifest.signature
 
-    def run(self, /, *arrays: Any, **named: Any) -> list[np.ndarray]:
+    def run(self, /, *arrays: Given, **named: Given) -> list[np.ndarray]:
         """Run on the board. Inputs go by position or by name."""
         inputs = self.signature.bind(arrays, named)
         with self._session.guard():
@@ -63,7 +64,7 @@ class RemoteModel:
             result = self._vm.get_outputs(_ENTRY)
             return [each.numpy() for each in (result if isinstance(result, tuple) else [result])]
 
-    def time(self, inputs: Sequence[Any] | Mapping[str, Any], runs: int = 10) -> list[float]:
+    def time(self, inputs: Sequence[Given] | Mapping[str, Given], runs: int = 10) -> list[float]:
         """The seconds of each of `runs` runs after a first one, by the board's own clock."""
         if not isinstance(runs, int) or runs < 1:
             raise Error(f"runs is {runs!r}.", "Give a whole number of 1 or more.")

@@ -7,7 +7,7 @@ import math
 import socket
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from tvm.rpc import RPCSession
 from tvm.runtime import Device
@@ -101,7 +101,7 @@ def check_seconds(name: str, value: float) -> None:
         raise Error(f"{name} is {value!r}.", "Give a positive number of seconds.")
 
 
-def _keys(status: dict[str, Any]) -> list[str]:
+def _keys(status: rpc.Summary) -> list[str]:
     return sorted({server["key"].partition(":")[2] for server in status["server_info"]})
 
 

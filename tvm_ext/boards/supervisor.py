@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, Unpack
+
+from tvm.target import Target
 
 from tvm_ext.boards.description import Description
 from tvm_ext.boards.process import BoardProcess, EndedError
@@ -29,6 +31,11 @@ _BEAT_SECONDS = 0.25
 _RETRY_SECONDS = (0.5, 1, 2, 4)
 
 
+class _Timeouts(TypedDict, total=False):
+    timeout: float
+    session_timeout: float | None
+
+
 @dataclass(frozen=True)
 class Board:
     """A board on offer under `key`, at the tracker whose "HOST:PORT" is `tracker`."""
@@ -39,11 +46,11 @@ class Board:
     emulated: bool
 
     @property
-    def target(self) -> Any:
-        """The `tvm.target.Target` to compile for."""
+    def target(self) -> Target:
+        """What to compile for."""
         return target(self.cpu)
 
-    def connect(self, **options: Any) -> Session:
+    def connect(self, **options: Unpack[_Timeouts]) -> Session:
         """`connect` to this tracker and key."""
         return connect(self.tracker, self.key, **options)
 

@@ -6,7 +6,6 @@ import socket
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tvm_ext._tvm import rpc
 from tvm_ext.boards.description import Description
@@ -43,7 +42,7 @@ def pool(tracker: str) -> list[PoolEntry]:
     ]
 
 
-def summary(tracker: str) -> dict[str, Any]:
+def summary(tracker: str) -> rpc.Summary:
     """TVM's own summary of the pool."""
     try:
         return rpc.tracker_summary(parse_address(tracker), _REPLY_SECONDS)

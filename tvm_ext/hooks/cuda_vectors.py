@@ -4,11 +4,10 @@ TVM loads a vector lane by lane unless it is provably aligned, but stores any as
 faults on the device. It stores lane by lane if the index is not written as a ramp.
 """
 
-from typing import Any
-
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.target import Target
 
 from tvm_ext._tvm import patching
 from tvm_ext.hooks import vector_selects
@@ -20,7 +19,7 @@ def install() -> None:
     """Put the mending before TVM's code generator."""
     stock = tvm_ffi.get_global_func(_BUILD)
 
-    def build(kernels: tvm.IRModule, target: Any) -> Any:
+    def build(kernels: tvm.IRModule, target: Target) -> tvm_ffi.Module:
         if patching.enabled():
             functions = {var: _with_safe_stores(func) for var, func in kernels.functions.items()}
             kernels = vector_selects.mended(tvm.IRModule(functions, attrs=kernels.attrs))
@@ -32,11 +31,11 @@ def install() -> None:
 def _with_safe_stores(func: tirx.PrimFunc) -> tirx.PrimFunc:
     analyzer = tvm.sym.Analyzer()
 
-    def learn(binding: Any) -> None:
+    def learn(binding: tirx.Bind) -> None:
         if str(getattr(binding.var.ty, "dtype", "")) in ("int32", "int64"):
             analyzer.bind(binding.var, binding.value)
 
-    def mend(store: Any) -> Any:
+    def mend(store: tirx.BufferStore) -> tirx.BufferStore:
         *outer, index = store.indices
         if not isinstance(index, tirx.Ramp) or str(store.buffer.ty.dtype) != "float32":
             return store

@@ -5,16 +5,16 @@ before `tvm_ext`. The operators in `ops.legalizers` get those definitions.
 """
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import tvm
 from tvm import relax, tirx
+from tvm.ir.transform import Pass, PassContext
 from tvm.relax.transform import _ffi_api
 
 from tvm_ext._tvm import patching
 from tvm_ext.ops import origin
-from tvm_ext.ops.legalizers import LEGALIZERS
+from tvm_ext.ops.legalizers import LEGALIZERS, Legalizer
 from tvm_ext.support.relax_utils import bindings, op_name
 
 
@@ -24,9 +24,11 @@ def install() -> None:
     patching.wrap(_ffi_api, "FuseTIR", _fuse_tir)
 
 
-def _legalize_ops(stock: Callable[..., Any], custom: Any, *options: Any) -> Any:
-    def transform(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        notes: dict[str, dict[str, Any]] = {}
+def _legalize_ops(
+    stock: Callable[..., Pass], custom: Mapping[str, Legalizer] | None, *options: object
+) -> Pass:
+    def transform(mod: tvm.IRModule, _context: PassContext) -> tvm.IRModule:
+        notes: dict[str, dict[str, object]] = {}
 
         def recording(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
             ours = LEGALIZERS.get(call.op.name)
@@ -50,10 +52,10 @@ def _position_in(known: list[relax.Expr]) -> Callable[[relax.Expr], int | None]:
     return lambda expr: next((at for at, each in enumerate(known) if each.same_as(expr)), None)
 
 
-def _note_of_call(call: relax.Call, legalized: relax.Call) -> dict[str, Any]:
+def _note_of_call(call: relax.Call, legalized: relax.Call) -> dict[str, object]:
     inputs = list(legalized.args[1].fields)
     # `add(x, x)` and `add(x, y)` share a PrimFunc, so each use must claim an input of its own.
-    unclaimed: list[Any] = list(inputs)
+    unclaimed: list[relax.Expr | None] = list(inputs)
 
     def claim(expr: relax.Expr) -> int | None:
         for at, each in enumerate(unclaimed):
@@ -68,8 +70,8 @@ def _note_of_call(call: relax.Call, legalized: relax.Call) -> dict[str, Any]:
     return {"steps": [step], "results": [len(inputs)]}
 
 
-def _fuse_tir(stock: Callable[..., Any]) -> Any:
-    def transform(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
+def _fuse_tir(stock: Callable[[], Pass]) -> Pass:
+    def transform(mod: tvm.IRModule, _context: PassContext) -> tvm.IRModule:
         notes = {}
         for var, func in mod.functions.items():
             if isinstance(func, relax.Function) and "Primitive" in func.attrs:
@@ -80,20 +82,20 @@ def _fuse_tir(stock: Callable[..., Any]) -> Any:
     return tvm.transform.module_pass(transform, opt_level=0, name="FuseTIR")
 
 
-def _note_of_group(mod: tvm.IRModule, group: relax.Function) -> dict[str, Any]:
+def _note_of_group(mod: tvm.IRModule, group: relax.Function) -> dict[str, object]:
     """The notes of a group's members, joined."""
     if not all(isinstance(param.ty, relax.TensorType) for param in group.params):
         raise origin.UnrecordableError
     known, steps = list(group.params), []
     position = _position_in(known)
-    meaning: dict[relax.Var, Any] = {}
+    meaning: dict[relax.Var, relax.Expr | list[relax.Expr]] = {}
 
     def emit(call: relax.Call) -> relax.Var:
         steps.append(origin.encode_call(call, position))
         known.append(relax.Var("step"))
         return known[-1]
 
-    def resolve(expr: relax.Expr) -> Any:
+    def resolve(expr: relax.Expr) -> relax.Expr | list[relax.Expr]:
         if isinstance(expr, relax.Tuple):
             return [resolve(field) for field in expr.fields]
         return meaning.get(expr, expr)
@@ -114,7 +116,7 @@ def _note_of_group(mod: tvm.IRModule, group: relax.Function) -> dict[str, Any]:
     return {"steps": steps, "results": numbers, "tuple": isinstance(result, list)}
 
 
-def _with_notes(mod: tvm.IRModule, notes: dict[str, dict[str, Any]]) -> tvm.IRModule:
+def _with_notes(mod: tvm.IRModule, notes: dict[str, dict[str, object]]) -> tvm.IRModule:
     mod = mod.clone()
     for var, func in list(mod.functions.items()):
         if var.name_hint in notes and isinstance(func, tirx.PrimFunc):

@@ -5,10 +5,10 @@ The runtime stays in place under `disabled()`, so that stock schedules can be co
 
 import functools
 import threading
-from typing import Any
 
 import tvm
 import tvm_ffi
+from tvm.target import Target
 
 from tvm_ext._tvm import patching
 from tvm_ext.hooks import opencl_vectors
@@ -29,7 +29,7 @@ def install() -> None:
     one_at_a_time = threading.Lock()
     has_its_own = tvm_ffi.get_global_func("device_api.opencl", allow_missing=True) is not None
 
-    def build(mod: tvm.IRModule, target: Any) -> Any:
+    def build(mod: tvm.IRModule, target: Target) -> tvm_ffi.Module:
         with one_at_a_time:  # TVM's hook for the source is global.
             ours = functools.partial(opencl_vectors.build, stock_build)
             built = (ours if patching.enabled() else stock_build)(mod, target)
@@ -55,7 +55,7 @@ def install() -> None:
     _keep_exist_a_question()
 
 
-def _forward(name: str, *args: Any) -> Any:
+def _forward(name: str, *args: object) -> object:
     try:
         function = runtime.function(name)
     except Error as error:
@@ -67,7 +67,7 @@ def _keep_exist_a_question() -> None:
     """`tvm.opencl().exist` is False, not an error, where the runtime cannot be built."""
     stock = tvm.runtime.Device.exist.fget
 
-    def exist(device: Any) -> bool:
+    def exist(device: tvm.runtime.Device) -> bool:
         try:
             return stock(device)
         except Error:

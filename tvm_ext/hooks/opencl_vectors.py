@@ -7,11 +7,11 @@ buffers are rewritten in the generated source.
 
 import re
 from collections.abc import Callable, Collection
-from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.target import Target
 
 from tvm_ext.hooks import vector_selects
 
@@ -20,13 +20,17 @@ _HEADING = re.compile(r"^__kernel void (\w+)\((.*)\) \{$")
 _ACCESS = re.compile(r"\bv(load|store)(2|4|8|16)\(")
 
 
-def build(stock_build: Callable[..., Any], kernels: tvm.IRModule, target: Any) -> Any:
+def build(
+    stock_build: Callable[[tvm.IRModule, Target], tvm_ffi.Module],
+    kernels: tvm.IRModule,
+    target: Target,
+) -> tvm_ffi.Module:
     """TVM's module for `kernels`. A user's own hook sees the rewritten source."""
     names = {var.name_hint for var, func in kernels.functions.items() if _is_aligned(func)}
     kernels = vector_selects.mended(kernels)
     theirs = tvm_ffi.get_global_func(_HOOK, allow_missing=True)
 
-    def hook(source: str, target: Any) -> str:
+    def hook(source: str, target: Target) -> str:
         source = rewritten(str(source), names)
         return theirs(source, target) if theirs else source
 
@@ -43,7 +47,7 @@ def build(stock_build: Callable[..., Any], kernels: tvm.IRModule, target: Any) -
 def _is_aligned(func: tirx.PrimFunc) -> bool:
     analyzer, proofs = tvm.sym.Analyzer(), []
 
-    def note(access: Any) -> None:
+    def note(access: tvm.ir.TensorLoad | tirx.BufferStore) -> None:
         index = access.indices[-1]
         if isinstance(index, tirx.Ramp):
             known = analyzer.modular_set(index.base)

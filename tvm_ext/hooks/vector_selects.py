@@ -4,8 +4,6 @@ In OpenCL, `select` tests each lane's top bit, but TVM broadcasts a true scalar 
 declares such a condition with the type of the result. A comparison of vectors is right in both.
 """
 
-from typing import Any
-
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -20,12 +18,12 @@ def mended(kernels: tvm.IRModule) -> tvm.IRModule:
     return tvm.IRModule(functions, attrs=kernels.attrs)
 
 
-def _mend(choice: Any) -> Any:
+def _mend(choice: tirx.Select) -> tirx.Select:
     condition = tvm_ffi.structural_map(choice.condition, (tirx.Broadcast, _mask))
     return tirx.Select(condition, choice.true_value, choice.false_value)
 
 
-def _mask(spread: Any) -> Any:
+def _mask(spread: tirx.Broadcast) -> tirx.Expr:
     if str(spread.value.ty.dtype) != "bool":
         return spread
     ones = tirx.Broadcast(tirx.Cast("int32", spread.value), spread.lanes)

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tvm
@@ -247,7 +247,7 @@ def iota(size: Size) -> Array:
     return Array(relax.op.arange(0, size, 1, "int64"))
 
 
-def call(operator: Callable[..., relax.Expr], *args: Any, **kwargs: Any) -> Array:
+def call(operator: Callable[..., relax.Expr], *args: object, **kwargs: object) -> Array:
     """A Relax operator, some of whose arguments are arrays."""
     return Array(operator(*(arg.expr if isinstance(arg, Array) else arg for arg in args), **kwargs))
 
@@ -288,7 +288,12 @@ def element(tensor: te.Tensor, at: Sequence[tirx.Expr]) -> tirx.Expr:
     return tensor(*(0 if getattr(size, "value", None) == 1 else index for index, size in own))
 
 
-def kernels(name: str, define: Callable[..., Any], *args: Any, **attrs: Any) -> list[Array]:
+def kernels(
+    name: str,
+    define: Callable[..., te.Tensor | Sequence[te.Tensor]],
+    *args: object,
+    **attrs: object,
+) -> list[Array]:
     """The results of a PrimFunc. `define` gets TE tensors for the arrays, and returns others."""
     builder = site.get().builder
     given = (arg.expr if isinstance(arg, Array) else arg for arg in args)
@@ -299,11 +304,15 @@ def kernels(name: str, define: Callable[..., Any], *args: Any, **attrs: Any) -> 
 
 
 def compute(
-    name: str, shape: Sequence[Size], value: Callable[..., tirx.Expr], *args: Any, **attrs: Any
+    name: str,
+    shape: Sequence[Size],
+    value: Callable[..., tirx.Expr],
+    *args: object,
+    **attrs: object,
 ) -> Array:
     """The array whose element `at` is `value(at, *args)`, with TE tensors for the arrays."""
 
-    def define(sizes: Sequence[Size], *given: Any) -> te.Tensor:
+    def define(sizes: Sequence[Size], *given: object) -> te.Tensor:
         return te.compute(list(sizes), lambda *at: value(at, *given), name)
 
     return kernels(name, define, list(shape), *args, **attrs)[0]

@@ -5,7 +5,6 @@ On a CPU, `passes.assertions` has it raise an error instead.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from tvm import te, tirx
@@ -70,7 +69,7 @@ def requiring(condition: Array, complaint: str) -> Array:
 def _guard(
     name: str, complaint: str, checked: Callable[..., tirx.Expr], values: Array, *more: Size
 ) -> Array:
-    def value(at: Sequence[tirx.Expr], source: te.Tensor, *rest: Any) -> tirx.Expr:
+    def value(at: Sequence[tirx.Expr], source: te.Tensor, *rest: "te.Tensor | Size") -> tirx.Expr:
         return checked(source(*at), *rest)
 
     attrs = {MESSAGE: f"In {site.get().node}, {complaint}.", "op_pattern": origin.OPAQUE_PATTERN}

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tvm import relax, te, tirx
@@ -64,7 +63,7 @@ def max_indices(
     def compute(source: te.Tensor, maxima: te.Tensor) -> te.Tensor:
         taps = [te.reduce_axis((0, size), f"tap{axis}") for axis, size in enumerate(window.kernel)]
 
-        def element(*at: Any) -> Any:
+        def element(*at: tirx.Expr) -> tirx.Expr:
             offsets = [tap.var.astype("int64") for tap in taps]
             place = [
                 out * window.strides[axis] + offsets[axis] * window.dilation[axis] - pad
@@ -109,18 +108,18 @@ def unpool(
     return relax.op.reshape(pad_or_crop(builder, filled, [(0, 0), (0, -1)]), list(shape))
 
 
-def _flat(place: Sequence[Any], sizes: Sequence[int]) -> Any:
+def _flat(place: Sequence[tirx.Expr], sizes: Sequence[int]) -> tirx.Expr:
     index = place[0]
     for coordinate, size in zip(place[1:], sizes[1:], strict=True):
         index = index * size + coordinate
     return index
 
 
-def _operator(kind: str, window: Window) -> Any:
+def _operator(kind: str, window: Window) -> Callable[..., relax.Expr]:
     if len(window.kernel) > 3:
         raise Error("a pool may have at most three spatial axes.")
     return getattr(relax.op.nn, f"{kind}_pool{len(window.kernel)}d")
 
 
-def _geometry(window: Window) -> dict[str, Any]:
+def _geometry(window: Window) -> dict[str, Sequence[int]]:
     return {"padding": window.padding, "dilation": window.dilation}

@@ -1,7 +1,5 @@
 """The portable form of `Resize`, which is right on any target and with any pipeline."""
 
-from typing import Any
-
 import numpy as np
 from tvm import relax, te, tirx
 
@@ -61,8 +59,8 @@ def _along(
 ) -> te.Tensor:
     extrapolates = workload.taps(axis).outside.any()
 
-    def element(*at: Any) -> Any:
-        def tap(number: int) -> Any:
+    def element(*at: tirx.Expr) -> tirx.Expr:
+        def tap(number: int) -> tirx.Expr:
             source = te.max(index[at[axis], number], 0)
             return data(*at[:axis], source, *at[axis + 1 :])
 
@@ -88,13 +86,13 @@ def _arithmetic_type(dtype: str) -> str:
     return "float64" if dtype in ("float64", "int32", "uint32", "int64", "uint64") else "float32"
 
 
-def _total(terms: list[Any]) -> Any:
+def _total(terms: list[tirx.Expr]) -> tirx.Expr:
     """The sum as a balanced tree: an antialiasing filter can have hundreds of taps."""
     middle = len(terms) // 2
     return _total(terms[:middle]) + _total(terms[middle:]) if middle else terms[0]
 
 
-def _narrowed(value: Any, dtype: str) -> Any:
+def _narrowed(value: tirx.Expr, dtype: str) -> tirx.Expr:
     if "int" in dtype:
         limits = np.iinfo(dtype)
         value = te.max(te.min(tirx.nearbyint(value), float(limits.max)), float(limits.min))

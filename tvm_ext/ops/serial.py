@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from tvm import te, tirx
 
 from tvm_ext.ops.array import Array, Size, kernels
+
+Position: TypeAlias = "Size | tuple[Size, ...]"
 
 
 class Ref:
@@ -16,15 +18,15 @@ class Ref:
         self._code, self._buffer = code, buffer
         self.shape, self.dtype = list(buffer.ty.shape), str(buffer.ty.dtype)
 
-    def __getitem__(self, at: Any) -> tirx.Expr:
+    def __getitem__(self, at: Position) -> tirx.Expr:
         return tirx.BufferLoad(self._buffer, _indices(at))
 
-    def __setitem__(self, at: Any, value: "tirx.Expr | float") -> None:
+    def __setitem__(self, at: Position, value: "tirx.Expr | float") -> None:
         value = tirx.const(value, self.dtype) if isinstance(value, int | float) else value
         self._code.add(tirx.BufferStore(self._buffer, value.astype(self.dtype), _indices(at)))
 
 
-def _indices(at: Any) -> list[tirx.Expr]:
+def _indices(at: Position) -> list[tirx.Expr]:
     return [_index(each) for each in (at if isinstance(at, tuple) else [at])]
 
 
@@ -84,7 +86,9 @@ def kernel(
 ) -> list[Array]:
     """Outputs of these shapes and types, filled by what `write(code, *inputs, *outputs)` adds."""
 
-    def define(shapes: Sequence[Sequence[Size]], *tensors: te.Tensor) -> Any:
+    def define(
+        shapes: Sequence[Sequence[Size]], *tensors: te.Tensor
+    ) -> te.Tensor | Sequence[te.Tensor]:
         def body(ins: Sequence[tirx.Buffer], outs: Sequence[tirx.Buffer]) -> tirx.Stmt:
             code = Code()
             write(code, *(Ref(code, buffer) for buffer in (*ins, *outs)))

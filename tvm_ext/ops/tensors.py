@@ -1,10 +1,10 @@
 """Reading and making Relax tensors, for the operators and the frontends."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tvm
+from numpy.typing import ArrayLike, DTypeLike
 from tvm import relax, tirx
 
 
@@ -12,7 +12,7 @@ class NotStatic(Exception):
     """A size or a value is known only at run time."""
 
 
-def dims(tensor: relax.Expr) -> tuple[Any, ...]:
+def dims(tensor: relax.Expr) -> tuple[int | tirx.Expr, ...]:
     """The shape: an int for each static size, an expression for each symbolic one."""
     shape = getattr(tensor.ty, "shape", None)
     if not isinstance(shape, relax.ShapeExpr):
@@ -20,7 +20,7 @@ def dims(tensor: relax.Expr) -> tuple[Any, ...]:
     return tuple(int(size) if isinstance(size, tirx.IntImm) else size for size in shape.values)
 
 
-def static(sizes: Sequence[Any]) -> tuple[int, ...]:
+def static(sizes: Sequence[int | tirx.Expr]) -> tuple[int, ...]:
     """`sizes`, if none is symbolic."""
     if not all(isinstance(size, int) for size in sizes):
         raise NotStatic
@@ -31,7 +31,7 @@ def dtype_of(tensor: relax.Expr) -> str:
     return str(tensor.ty.dtype)
 
 
-def const(value: Any, dtype: Any = None) -> relax.Expr:
+def const(value: ArrayLike, dtype: DTypeLike | None = None) -> relax.Expr:
     """A constant that keeps its NumPy type; `relax.const` alone narrows 64-bit ones."""
     array = np.array(value, dtype, order="C")
     return relax.const(array, str(array.dtype))
@@ -42,7 +42,7 @@ def value_of(tensor: relax.Expr) -> np.ndarray | None:
     return tensor.value.numpy() if isinstance(tensor, tvm.ir.GenericConst) else None
 
 
-def reshape(tensor: relax.Expr, shape: Sequence[Any]) -> relax.Expr:
+def reshape(tensor: relax.Expr, shape: Sequence[int | tirx.Expr]) -> relax.Expr:
     """A reshape that leaves a constant constant."""
     value = value_of(tensor)
     return relax.op.reshape(tensor, list(shape)) if value is None else const(value.reshape(shape))

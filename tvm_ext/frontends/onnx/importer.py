@@ -6,9 +6,10 @@ the function sees the whole model, though, and so its local functions.
 
 import contextlib
 import functools
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import onnx
 import tvm
@@ -18,8 +19,12 @@ from tvm_ext._tvm import patching
 from tvm_ext._tvm.builders import close_on_failure
 from tvm_ext.frontends.onnx import graphs, stored, walk
 from tvm_ext.frontends.onnx.ops import Node, dtypes
+from tvm_ext.frontends.onnx.ops.node import Value
 from tvm_ext.ops.tensors import NotStatic
 from tvm_ext.support.errors import Error
+
+if TYPE_CHECKING:
+    from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 _model: ContextVar[onnx.ModelProto | None] = ContextVar("tvm_ext_onnx_model", default=None)
 
@@ -31,7 +36,9 @@ def patch(package: ModuleType) -> None:
     package.from_onnx = frontend.from_onnx  # type: ignore[attr-defined]
 
 
-def _with_model(stock: Any, model: onnx.ModelProto, *args: Any, **kwargs: Any) -> tvm.IRModule:
+def _with_model(
+    stock: Callable[..., tvm.IRModule], model: onnx.ModelProto, *args: object, **kwargs: object
+) -> tvm.IRModule:
     token = _model.set(model)
     try:
         return stock(model, *args, **kwargs)
@@ -40,7 +47,11 @@ def _with_model(stock: Any, model: onnx.ModelProto, *args: Any, **kwargs: Any) -
 
 
 def _import(
-    frontend: ModuleType, stock: Any, importer: Any, graph: onnx.GraphProto, opset: int
+    frontend: ModuleType,
+    stock: object,
+    importer: "ONNXGraphImporter",
+    graph: onnx.GraphProto,
+    opset: int,
 ) -> tvm.IRModule:
     model = _model.get() or onnx.ModelProto()
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
@@ -66,7 +77,9 @@ def _import(
     return builder.get()
 
 
-def _parameters(importer: Any, graph: onnx.GraphProto) -> tuple[list[relax.Var], dict[str, Any]]:
+def _parameters(
+    importer: "ONNXGraphImporter", graph: onnx.GraphProto
+) -> tuple[list[relax.Var], dict[str, object]]:
     """The parameters and attributes of "main", as TVM makes them."""
     known = {tensor.name for tensor in stored.initializers(graph)}
     inputs = [put for put in graph.input if put.name not in known]
@@ -77,7 +90,8 @@ def _parameters(importer: Any, graph: onnx.GraphProto) -> tuple[list[relax.Var],
         plain = [tensor for tensor in graph.initializer if tensor.data_type in dtypes.PLAIN]
         importer._parse_graph_initializers(SimpleNamespace(initializer=plain))
     importer._parse_graph_input(SimpleNamespace(input=inputs))
-    params, attrs = list(importer._inputs.values()), {"num_input": len(inputs)}
+    params = list(importer._inputs.values())
+    attrs: dict[str, object] = {"num_input": len(inputs)}
     if not importer._params:
         return params, attrs
     variables, values = zip(*importer._params.values(), strict=True)
@@ -89,7 +103,9 @@ def _refused(side: str, name: str, kind: int | None) -> Error:
     return Error(f"{side} {name!r} is {what}, which is not supported.", "Cut the model there.")
 
 
-def _stock_converter(frontend: ModuleType, importer: Any, node: Node) -> list[Any]:
+def _stock_converter(
+    frontend: ModuleType, importer: "ONNXGraphImporter", node: Node
+) -> list[Value]:
     op, count = node.proto.op_type, len(node.proto.output)
     if op not in frontend._get_convert_map():
         raise NotStatic

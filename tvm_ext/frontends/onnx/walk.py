@@ -4,7 +4,6 @@ import contextlib
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import onnx
 import tvm
@@ -14,7 +13,7 @@ from tvm_ext.frontends import provenance, refusals
 from tvm_ext.frontends.onnx import graphs
 from tvm_ext.frontends.onnx import ops as onnx_ops
 from tvm_ext.frontends.onnx.ops import control, dtypes, quantized
-from tvm_ext.frontends.onnx.ops.node import Node
+from tvm_ext.frontends.onnx.ops.node import Node, Value
 from tvm_ext.ops.array import Array
 from tvm_ext.ops.tensors import NotStatic, const, dims
 from tvm_ext.support.errors import Error
@@ -28,7 +27,7 @@ def key_of(node: onnx.NodeProto) -> tuple[str, str, str]:
 
 
 def used_nodes(
-    body: graphs.Body, functions: Functions, calling: tuple[Any, ...] = ()
+    body: graphs.Body, functions: Functions, calling: tuple[tuple[str, str, str], ...] = ()
 ) -> list[onnx.NodeProto]:
     """Every live node, those of nested graphs and of the functions that are called included."""
     nodes = [node for graph in graphs.nested(body) for node in graphs.live_nodes(graph)]
@@ -52,16 +51,16 @@ class Walk:
     """One scope of names. `stock` is TVM's converter; `weights` are those kept as parameters."""
 
     builder: relax.BlockBuilder
-    stock: Callable[[Node], list[Any]]
-    weights: Mapping[relax.Var, Any]
+    stock: Callable[[Node], list[Value]]
+    weights: Mapping[relax.Var, tvm.runtime.Tensor]
     functions: Functions
     opsets: Mapping[str, int]
-    values: MutableMapping[str, Any]
+    values: MutableMapping[str, Value]
     narrow: MutableMapping[str, int] = field(default_factory=dict)
     #: "model" for the main graph, "nested" within it, "definition" within one of ONNX's operators.
     level: str = "model"
 
-    def run(self, body: graphs.Body) -> list[Any]:
+    def run(self, body: graphs.Body) -> list[Value]:
         """The outputs of `body`, whose inputs have their values."""
         if isinstance(body, onnx.GraphProto):
             self._initialize(body)
@@ -82,7 +81,7 @@ class Walk:
         if kind and kind not in dtypes.PLAIN:
             self.narrow[name] = kind
 
-    def _value(self, name: str) -> Any:
+    def _value(self, name: str) -> Value:
         if name not in self.values:
             raise Error(f"no node computes the tensor {name!r}.")
         return self.values[name]
@@ -109,7 +108,7 @@ class Walk:
                 return None
         return self.narrow.get(next(iter(node.proto.input), ""))
 
-    def _convert(self, node: Node) -> list[Any]:
+    def _convert(self, node: Node) -> list[Value]:
         proto, name = node.proto, onnx_ops.name_of(node.proto)
         if key_of(proto) in self.functions:
             return self._call(node, self.functions[key_of(proto)], "nested")
@@ -134,23 +133,25 @@ class Walk:
             raise Error(f"it needs the operator {name}, which is not supported.")
         return onnx_ops.convert(node, self.stock)
 
-    def _nested(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+    def _nested(self, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
         given = dict(zip(graphs.names(graph.input), inputs, strict=False))
         level = "nested" if self.level == "model" else self.level
         scopes = ChainMap(given, self.values), ChainMap({}, self.narrow)
         return replace(self, values=scopes[0], narrow=scopes[1], level=level).run(graph)
 
-    def _loop(self, node: Node) -> list[Any]:
+    def _loop(self, node: Node) -> list[Value]:
         read = dict.fromkeys(list(graphs.reads(node.proto))[len(node.inputs) :])
         names = [name for name in read if isinstance(self.values.get(name), relax.Var)]
 
-        def rerun(values: Sequence[Any], *call: Any) -> list[Any]:
+        def rerun(
+            values: Sequence[Value], body: onnx.GraphProto, inputs: Sequence[Value]
+        ) -> list[Value]:
             outer = ChainMap(dict(zip(names, values, strict=True)), self.values)
-            return replace(self, values=outer)._nested(*call)
+            return replace(self, values=outer)._nested(body, inputs)
 
         return control.loop(node, self._nested, [self.values[name] for name in names], rerun)
 
-    def _call(self, node: Node, function: onnx.FunctionProto, level: str) -> list[Any]:
+    def _call(self, node: Node, function: onnx.FunctionProto, level: str) -> list[Value]:
         body = graphs.called(function, node.proto)
         values = dict.fromkeys(body.input) | dict(zip(body.input, node.inputs, strict=False))
         pairs = zip(body.input, node.proto.input, strict=False)
@@ -164,7 +165,7 @@ class Walk:
         return list(map(results.get, formal))
 
 
-def _type(value: Any) -> onnx.TypeProto:
+def _type(value: Value) -> onnx.TypeProto:
     if value is None:
         return onnx.TypeProto()
     x = Array(value)
@@ -172,7 +173,7 @@ def _type(value: Any) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(dtypes.kind_of(x.dtype), shape)
 
 
-def _bound(node: Node, result: Any) -> Any:
+def _bound(node: Node, result: Value) -> Value:
     if not isinstance(result, relax.Expr):
         return result
     result = node.builder.normalize(result)

@@ -4,9 +4,10 @@ The patches are on the converter's class, which covers a `from_tflite` that was 
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tflite
@@ -23,6 +24,9 @@ from tvm_ext.ops.quantization import Quantization
 from tvm_ext.ops.tensors import NotStatic, const, dims, dtype_of, static, value_of
 from tvm_ext.support.errors import Error, notice
 
+if TYPE_CHECKING:
+    from tvm.relax.frontend.tflite.tflite_frontend import OperatorConverter, TensorWrapper
+
 
 def patch(package: ModuleType) -> None:
     converter = package.tflite_frontend.OperatorConverter
@@ -30,7 +34,7 @@ def patch(package: ModuleType) -> None:
     patching.wrap(converter, "convert_op_to_relax", lambda stock, self: _Walk(self).run())
 
 
-def _check(stock: Any, converter: Any) -> None:
+def _check(stock: object, converter: "OperatorConverter") -> None:
     close_on_failure(converter.bb)
     graph = converter.subgraph
     for index in range(graph.TensorsLength()):
@@ -58,7 +62,7 @@ class _Walk:
     other input shapes make stale. Here they are keyed by index and have their true shapes.
     """
 
-    def __init__(self, converter: Any) -> None:
+    def __init__(self, converter: "OperatorConverter") -> None:
         self._converter, self._graph, self._builder = converter, converter.subgraph, converter.bb
         self._values = {
             index: converter.get_expr(index)
@@ -99,7 +103,9 @@ class _Walk:
                 ).expr
         return results
 
-    def _input_quantization(self, name: str, proto: Any, at: int) -> Quantization | None:
+    def _input_quantization(
+        self, name: str, proto: tflite.Operator, at: int
+    ) -> Quantization | None:
         tensor = self._graph.Tensors(proto.Inputs(at))
         if schema.tensor_dtype(tensor) not in ("int32", "int64") or name == "DEQUANTIZE":
             return schema.quantization(tensor)
@@ -156,7 +162,7 @@ class _Walk:
             return self._converter.exp_tab.get_expr(name)
         raise Error(f"its input {name!r} has no value, or has a type that is not supported.")
 
-    def _has_expr(self, stock: Any, index: int) -> bool:
+    def _has_expr(self, stock: Callable[[int], bool], index: int) -> bool:
         """TVM's converters take this to mean "not a constant", and else read the value."""
         known = self._known(index)
         if known is not None:
@@ -164,17 +170,21 @@ class _Walk:
         buffer = self._converter.model.Buffers(self._graph.Tensors(index).Buffer())
         return not buffer.DataLength() and stock(index)
 
-    def _get_expr(self, stock: Any, index: int) -> relax.Expr:
+    def _get_expr(self, stock: object, index: int) -> relax.Expr:
         return self._value(index)
 
-    def _get_tensors(self, stock: Any, indices: Any) -> list[Any]:
+    def _get_tensors(
+        self, stock: Callable[[Iterable[int]], list["TensorWrapper"]], indices: Iterable[int]
+    ) -> list["TensorWrapper"]:
         wrappers = stock(indices)
         if self._reals is not None:
             for wrapper in wrappers:
                 wrapper.qnn_params = None
         return wrappers
 
-    def _get_tensor_shape(self, stock: Any, wrapper: Any) -> Any:
+    def _get_tensor_shape(
+        self, stock: Callable[["TensorWrapper"], np.ndarray], wrapper: "TensorWrapper"
+    ) -> np.ndarray:
         known = self._known(wrapper.tensor_idx)
         if known is None or wrapper.tensor.Type() == tflite.TensorType.COMPLEX64:
             return stock(wrapper)
@@ -183,7 +193,9 @@ class _Walk:
         except NotStatic:
             return stock(wrapper)
 
-    def _get_tensor_value(self, stock: Any, wrapper: Any, is_sparse: bool = False) -> Any:
+    def _get_tensor_value(
+        self, stock: Callable[..., np.ndarray], wrapper: "TensorWrapper", is_sparse: bool = False
+    ) -> np.ndarray:
         known = self._known(wrapper.tensor_idx)
         if known is None:
             value = schema.stored_value(self._converter.model, wrapper.tensor)
@@ -192,7 +204,7 @@ class _Walk:
         return stock(wrapper, is_sparse) if value is None or is_sparse else value
 
 
-def _name(converter: Any, proto: tflite.Operator) -> str:
+def _name(converter: "OperatorConverter", proto: tflite.Operator) -> str:
     try:
         return str(converter.get_op_code_str(proto))
     except NotImplementedError:

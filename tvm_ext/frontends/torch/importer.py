@@ -1,16 +1,23 @@
 """Has TVM's importer of exported programs walk the graph with our converters."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+import tvm
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from tvm import relax
 
 from tvm_ext._tvm import patching
 from tvm_ext._tvm.builders import close_on_failure
 from tvm_ext.frontends.torch import ops as torch_ops
 from tvm_ext.frontends.torch import walk
 from tvm_ext.ops.tensors import NotStatic
+
+if TYPE_CHECKING:
+    from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 
 def patch(package: ModuleType) -> None:
@@ -25,19 +32,21 @@ def patch(package: ModuleType) -> None:
     package.from_exported_program = translator.from_exported_program  # type: ignore[attr-defined]
 
 
-def _from_exported_program(stock: Any, exported_program: Any, **options: Any) -> Any:
+def _from_exported_program(
+    stock: Callable[..., tvm.IRModule], exported_program: ExportedProgram, **options: object
+) -> tvm.IRModule:
     return stock(exported_program, **options | {"run_ep_decomposition": False})
 
 
 def _import(
-    stock: Any,
-    importer: Any,
-    exported_program: Any,
+    stock: Callable[..., tvm.IRModule],
+    importer: "ExportedProgramImporter",
+    exported_program: ExportedProgram,
     keep_params_as_input: bool,
     unwrap_unit_return_tuple: bool,
     no_bind_return_tuple: bool,
-    custom_convert_map: Any = None,
-) -> Any:
+    custom_convert_map: Mapping[str, Callable[..., relax.Expr]] | None = None,
+) -> tvm.IRModule:
     custom = set(custom_convert_map or ())
     program = torch_ops.decomposed(exported_program, custom)
     stored = {**program.state_dict, **program.constants}
@@ -51,8 +60,13 @@ def _import(
 
 
 def _translate(
-    stock: Any, importer: Any, module: torch.fx.GraphModule, nodes: Any, inputs: Any, *_: Any
-) -> Any:
+    stock: object,
+    importer: "ExportedProgramImporter",
+    module: torch.fx.GraphModule,
+    nodes: Iterable[torch.fx.Node],
+    inputs: Mapping[str, relax.Var],
+    *_: object,
+) -> Sequence[relax.Expr]:
     """Also called for each branch of a `cond`, whose inputs are already in `env`."""
     main, weights, custom = importer._tvm_ext
     close_on_failure(importer.block_builder)
@@ -60,7 +74,7 @@ def _translate(
     given = (node for node in nodes if node.op == "placeholder" and node.name not in weights)
     importer.env.update({node: inputs[node.name] for node in given if node.name in inputs})
 
-    def convert(node: torch.fx.Node) -> Any:
+    def convert(node: torch.fx.Node) -> relax.Expr:
         name = node.target.__name__
         if name not in importer.convert_map:
             raise NotStatic

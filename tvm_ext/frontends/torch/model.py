@@ -4,10 +4,10 @@ import contextlib
 import inspect
 import io
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from tvm import relax
 from tvm.relax.frontend import torch as frontend
@@ -19,14 +19,18 @@ from tvm_ext.support.errors import Error, suggest
 from tvm_ext.support.relax_utils import outputs_of, returning
 
 
-def exported(model: Any, shapes: Shapes, example_inputs: Any) -> Any:
+def exported(
+    model: torch.nn.Module | ExportedProgram, shapes: Shapes, example_inputs: object
+) -> ExportedProgram:
     """An `nn.Module` or an `ExportedProgram`, as a program of static shapes."""
     if isinstance(model, torch.nn.Module):
         return _export(model, *examples(model, shapes, example_inputs))
     return _with_static_shapes(model, shapes)
 
 
-def convert(model: Any, shapes: Shapes, example_inputs: Any) -> Imported:
+def convert(
+    model: torch.nn.Module | ExportedProgram, shapes: Shapes, example_inputs: object
+) -> Imported:
     with warnings.catch_warnings():
         # PyTorch's exporter trips its own deprecation warnings.
         warnings.simplefilter("ignore", FutureWarning)
@@ -45,7 +49,9 @@ def convert(model: Any, shapes: Shapes, example_inputs: Any) -> Imported:
     return Imported(module, list(_inputs(program)), names)
 
 
-def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _export(
+    module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> ExportedProgram:
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # On some failures it prints its graph.
             return torch.export.export(module, args, kwargs)
@@ -57,7 +63,9 @@ def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ) from error
 
 
-def examples(module: Any, shapes: Shapes, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def examples(
+    module: torch.nn.Module, shapes: Shapes, given: object
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """Positional and named inputs for `forward`: those given, or float32 ones of `shapes`."""
     if (given is None) == (not shapes):
         raise Error(
@@ -71,7 +79,7 @@ def examples(module: Any, shapes: Shapes, given: Any) -> tuple[tuple[Any, ...], 
                 raise Error(f"The model has no input named {name!r}.", suggest(name, names))
         given = {name: torch.zeros(tuple(shapes[name])) for name in names if name in shapes}
 
-    def tensor(value: Any) -> Any:
+    def tensor(value: object) -> object:
         return torch.tensor(value) if isinstance(value, np.ndarray) else value
 
     if isinstance(given, dict):
@@ -79,7 +87,7 @@ def examples(module: Any, shapes: Shapes, given: Any) -> tuple[tuple[Any, ...], 
     return tuple(map(tensor, given if isinstance(given, tuple | list) else [given])), {}
 
 
-def _with_static_shapes(program: Any, shapes: Shapes) -> Any:
+def _with_static_shapes(program: ExportedProgram, shapes: Shapes) -> ExportedProgram:
     """The program, exported again if its shapes are symbolic or not the wanted ones."""
     inputs = _inputs(program)
     declared = {
@@ -99,7 +107,7 @@ def _with_static_shapes(program: Any, shapes: Shapes) -> Any:
     return _export(program.module(), *program.call_spec.in_spec.unflatten(zeros))
 
 
-def _inputs(program: Any) -> dict[str, Any]:
+def _inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
     """The fake tensor of each true input, by name."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     names = program.graph_signature.user_inputs
@@ -114,7 +122,7 @@ def _inputs(program: Any) -> dict[str, Any]:
     return {name: values[name] for name in names}
 
 
-def _output_names(program: Any) -> list[str]:
+def _output_names(program: ExportedProgram) -> list[str]:
     """The keys of a returned dict or named tuple; else output_0, output_1 and so on."""
     specs = program.graph_signature.output_specs
     count = sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)

@@ -7,7 +7,8 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from tvm_ext.frontends import formats, limits
 from tvm_ext.support.errors import Error, gist
@@ -16,7 +17,7 @@ _EXECUTABLE_MEMBER = re.compile(r"/data/(aotinductor/|constants/(custom|opaque)_
 _PICKLED_PAYLOAD = re.compile(rb'"use_pickle"\s*:\s*true')
 
 
-def load(path: Path) -> Any:
+def load(path: Path) -> torch.export.ExportedProgram:
     """The `ExportedProgram` in a file."""
     _check(path)
     try:

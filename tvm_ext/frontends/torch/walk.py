@@ -4,24 +4,28 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import fx
 from tvm import relax
 
 from tvm_ext.frontends import limits, provenance, refusals
 from tvm_ext.frontends.torch import ops as torch_ops
-from tvm_ext.frontends.torch.ops.call import Result, dtype_name
+from tvm_ext.frontends.torch.ops.call import Result, Traced, dtype_name
 from tvm_ext.ops import arithmetic
 from tvm_ext.ops.array import Array, full
 from tvm_ext.ops.tensors import NotStatic, const
 from tvm_ext.support.errors import Error
 
+#: What a node holds for TVM. A branch of `cond` is a graph.
+Value: TypeAlias = "relax.Expr | fx.GraphModule | Traced"
+
 _NUMBERS = {torch.SymInt: "int64", torch.SymFloat: "float64"}
 
 
-def to_numpy(tensor: torch.Tensor) -> Any:
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A dense array, also of bfloat16."""
     dense = (tensor if tensor.layout == torch.strided else tensor.to_dense()).detach().cpu()
     name = dtype_name(dense.dtype)
@@ -73,13 +77,13 @@ class Walk:
     """`values` is shared with `stock`, TVM's converter. `custom` names the user's own operators."""
 
     builder: relax.BlockBuilder
-    values: MutableMapping[fx.Node, Any]
-    stock: Callable[[fx.Node], Any]
+    values: MutableMapping[fx.Node, Value]
+    stock: Callable[[fx.Node], relax.Expr]
     custom: Collection[str]
     #: What PyTorch has computed. It becomes a constant when a kernel reads it.
-    known: dict[fx.Node, Any] = field(default_factory=dict)
+    known: dict[fx.Node, Traced] = field(default_factory=dict)
 
-    def run(self, module: fx.GraphModule, weights: dict[str, torch.Tensor]) -> list[Any]:
+    def run(self, module: fx.GraphModule, weights: dict[str, torch.Tensor]) -> list[relax.Expr]:
         """The graph's outputs. Its inputs are in `values` or in `weights`."""
         constant = folded(module.graph.nodes, weights)
         for node in needed(module.graph):
@@ -99,13 +103,13 @@ class Walk:
         leaves = outputs if isinstance(outputs, list | tuple) else [outputs]
         return [const(each) if isinstance(each, int | float) else each for each in leaves]
 
-    def _output(self, node: fx.Node) -> Any:
+    def _output(self, node: fx.Node) -> Value:
         """What `item()` gives has the type of Python's number."""
         value, dtype = self._value(node), _NUMBERS.get(type(node.meta.get("val")))
         is_tensor = isinstance(getattr(value, "ty", None), relax.TensorType)
         return self.builder.emit(relax.op.astype(value, dtype)) if dtype and is_tensor else value
 
-    def _fold(self, node: fx.Node) -> Any:
+    def _fold(self, node: fx.Node) -> Traced:
         if isinstance(traced := node.meta.get("val"), torch.Tensor):
             limits.check_tensor("its result", [n for n in traced.shape if isinstance(n, int)])
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._known)
@@ -113,18 +117,18 @@ class Walk:
             result = node.target(*args, **kwargs)
         return result.zero_() if "empty" in node.target.__name__ else result
 
-    def _known(self, node: fx.Node) -> Any:
+    def _known(self, node: fx.Node) -> Traced:
         if node not in self.known:
             raise Error("it mixes a custom converter's constants with PyTorch's.")
         return self.known[node]
 
-    def _value(self, node: fx.Node) -> Any:
+    def _value(self, node: fx.Node) -> Value:
         if node not in self.values:
             known = self.known[node]
             self.values[node] = const(to_numpy(known)) if isinstance(known, torch.Tensor) else known
         return self.values[node]
 
-    def _convert(self, node: fx.Node) -> Any:
+    def _convert(self, node: fx.Node) -> relax.Expr:
         for each in node.all_input_nodes:
             self._value(each)
         rule = torch_ops.rule_for(node.target)
@@ -144,10 +148,10 @@ class Walk:
         results = list(map(_as_traced, found if isinstance(found, list) else [found], expected))
         return relax.Tuple(results) if isinstance(traced, list | tuple) else results[0]
 
-    def _arguments(self, node: fx.Node) -> dict[str, Any]:
+    def _arguments(self, node: fx.Node) -> dict[str, object]:
         """All of them by name, with the defaults filled in."""
 
-        def converted(each: fx.Node) -> Any:
+        def converted(each: fx.Node) -> "Array | Value":
             value = self.values[each]
             return (
                 Array(value) if isinstance(getattr(value, "ty", None), relax.TensorType) else value
@@ -166,7 +170,7 @@ def _is_symbolic(node: fx.Node) -> bool:
     return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
-def _empty(expected: list[Any]) -> list[Array]:
+def _empty(expected: list[torch.Tensor]) -> list[Array]:
     """The results, if none has any element."""
     shapes = [getattr(each, "shape", ()) for each in expected]
     if not all(all(isinstance(size, int) for size in shape) and 0 in shape for shape in shapes):
@@ -174,7 +178,7 @@ def _empty(expected: list[Any]) -> list[Array]:
     return [full(tuple(each.shape), 0, dtype_name(each.dtype)) for each in expected]
 
 
-def _as_traced(found: "Array | relax.Expr", traced: Any) -> relax.Expr:
+def _as_traced(found: "Array | relax.Expr", traced: Traced) -> relax.Expr:
     """A result in the type that PyTorch gives it. A wrong shape would be a fault of ours."""
     result = found if isinstance(found, Array) else Array(found)
     if not isinstance(traced, torch.Tensor):

@@ -6,11 +6,11 @@ unchanged `tvm.compile`.
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.tirx import Expr
 from tvm_ffi import structural_map
 
 from tvm_ext._tvm import stack
@@ -20,6 +20,8 @@ from tvm_ext.support.relax_utils import op_name
 
 #: Buffers of up to this many bytes go on the stack, where LLVM can turn them into registers.
 _STACK_LIMIT = 8 * 1024
+#: A class of nodes, and what replaces each.
+_Rewrite = tuple[type, Callable[..., Expr | tirx.Stmt]]
 
 
 def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) -> tirx.PrimFunc:
@@ -35,8 +37,8 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
     ):
         mod = step(mod)
     func = mod["main"]
-    first: list[Any] = [(tirx.For, functools.partial(prefetching.rewrite, func.params))]
-    rewrites: list[Any] = [(tirx.For, borders.rewrite), (tirx.AllocBuffer, _on_stack)]
+    first: list[_Rewrite] = [(tirx.For, functools.partial(prefetching.rewrite, func.params))]
+    rewrites: list[_Rewrite] = [(tirx.For, borders.rewrite), (tirx.AllocBuffer, _on_stack)]
     if not _has_emulated_floats(func):
         first.append((tirx.Mul, _divide_by_sigmoids_denominator))
         rewrites.append((tvm.ir.Call, _inline_math))
@@ -54,19 +56,19 @@ def _has_emulated_floats(func: tirx.PrimFunc) -> bool:
     return any(str(value.ty.dtype).startswith(("bfloat", "float8", "float4")) for value in values)
 
 
-def _inline_math(call: Any) -> Any:
+def _inline_math(call: tvm.ir.Call) -> Expr:
     replacement = vector_math.REPLACEMENTS.get(op_name(call))
     return replacement(call.args[0]) if replacement and str(call.ty.dtype) == "float32" else call
 
 
-def _divide_by_sigmoids_denominator(product: Any) -> Any:
+def _divide_by_sigmoids_denominator(product: tirx.Mul) -> Expr:
     gate = product.b
     if op_name(gate) != "tirx.sigmoid" or str(gate.ty.dtype) != "float32":
         return product
     return vector_math.over_one_plus_exp(product.a, gate.args[0])
 
 
-def _on_stack(allocation: Any) -> Any:
+def _on_stack(allocation: tirx.AllocBuffer) -> tirx.Stmt:
     buffer = allocation.buffer
     if not all(isinstance(size, tirx.IntImm) for size in buffer.ty.shape):
         return allocation

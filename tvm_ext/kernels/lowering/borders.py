@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import tvm
 from tvm import tirx
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.tir import find, substitute, uses, with_body
 from tvm_ext.support.relax_utils import op_name
 
 
-def rewrite(loop: Any) -> Any:
+def rewrite(loop: tirx.For) -> tirx.Stmt:
     """`loop` with its hints obeyed."""
     if loop.kind == tirx.ForKind.VECTORIZED:
         return _guard_tail(loop)
@@ -21,7 +21,7 @@ def rewrite(loop: Any) -> Any:
     return _peel(loop) if hints.PEEL in loop.annotations else loop
 
 
-def _guard_tail(loop: Any) -> Any:
+def _guard_tail(loop: tirx.For) -> tirx.Stmt:
     """Test a split's bound once for a whole vector: TVM would make every iteration scalar."""
     guard = loop.body
     if not isinstance(guard, tirx.IfThenElse) or guard.else_case is not None:
@@ -35,7 +35,7 @@ def _guard_tail(loop: Any) -> Any:
     return tirx.IfThenElse(tirx.all(*ends), whole, partial)
 
 
-def _is_interval(expr: Any, var: Any) -> bool:
+def _is_interval(expr: Expr, var: tirx.Var) -> bool:
     """Whether a condition that holds at two values of `var` also holds between them."""
     if expr.same_as(var) or not uses(expr, var):
         return True
@@ -45,7 +45,7 @@ def _is_interval(expr: Any, var: Any) -> bool:
     return isinstance(expr, linear) and _is_interval(expr.a, var) and _is_interval(expr.b, var)
 
 
-def _terms(condition: Any) -> Iterator[Any]:
+def _terms(condition: Expr) -> Iterator[Expr]:
     if isinstance(condition, tirx.And):
         yield from _terms(condition.a)
         yield from _terms(condition.b)
@@ -53,7 +53,7 @@ def _terms(condition: Any) -> Iterator[Any]:
         yield condition
 
 
-def _skip_border(loop: Any) -> Any:
+def _skip_border(loop: tirx.For) -> tirx.For:
     """Test once what the body would test everywhere. TVM then drops the inner tests."""
     conditions = [branch.condition for branch in find(loop.body, tirx.IfThenElse)]
     calls = find(loop.body, tvm.ir.Call)
@@ -69,7 +69,7 @@ def _skip_border(loop: Any) -> Any:
     return with_body(loop, body, hints.SKIP)
 
 
-def _peel(loop: Any) -> Any:
+def _peel(loop: tirx.For) -> tirx.Stmt:
     first, last = map(int, str(loop.annotations[hints.PEEL]).split())
     loop, extent = with_body(loop, loop.body, hints.PEEL), int(loop.extent)
     cuts = sorted({0, min(first, extent), max(extent - last, 0), extent})
@@ -77,7 +77,7 @@ def _peel(loop: Any) -> Any:
     return parts[0] if len(parts) == 1 else tirx.SeqStmt(parts)
 
 
-def _span(loop: Any, start: int, stop: int) -> Any:
+def _span(loop: tirx.For, start: int, stop: int) -> tirx.For:
     """The iterations of `loop` from `start` to `stop`."""
     old = loop.loop_var
     new = tirx.Var(old.name, old.ty)

@@ -1,9 +1,9 @@
 """Schedule primitives that `s_tir.Schedule` lacks. Each is a loop annotation that `lower` obeys."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from tvm import s_tir
+from tvm.s_tir.schedule import LoopRV
 
 PEEL = "tvm_ext.peel"
 SKIP = "tvm_ext.skip"
@@ -16,7 +16,7 @@ LINE_BYTES = 64
 INPUT, WEIGHTS = 0, 1
 
 
-def peel(sch: s_tir.Schedule, loop: Any, first: int = 0, last: int = 0) -> None:
+def peel(sch: s_tir.Schedule, loop: LoopRV, first: int = 0, last: int = 0) -> None:
     """Give the first and last iterations of a serial loop their own code.
 
     The bounds checks and clamps of a border or a tail then vanish from the loop that remains. In
@@ -26,12 +26,12 @@ def peel(sch: s_tir.Schedule, loop: Any, first: int = 0, last: int = 0) -> None:
         sch.annotate(loop, PEEL, f"{first} {last}")
 
 
-def skip_border(sch: s_tir.Schedule, loop: Any) -> None:
+def skip_border(sch: s_tir.Schedule, loop: LoopRV) -> None:
     """Skip an iteration whose bounds checks fail throughout. It must then have no effect."""
     sch.annotate(loop, SKIP, 1)
 
 
-def prefetch(sch: s_tir.Schedule, argument: int, piece_loop: Any, inner_loop: Any) -> None:
+def prefetch(sch: s_tir.Schedule, argument: int, piece_loop: LoopRV, inner_loop: LoopRV) -> None:
     """While an iteration of `piece_loop` works on one piece of an argument, fetch the next.
 
     `argument` is its position. The requests are spread evenly over the iterations of `inner_loop`,
@@ -42,7 +42,7 @@ def prefetch(sch: s_tir.Schedule, argument: int, piece_loop: Any, inner_loop: An
 
 
 def look_ahead(
-    sch: s_tir.Schedule, argument: int, loop: Any, starts: Iterable[int], length: int
+    sch: s_tir.Schedule, argument: int, loop: LoopRV, starts: Iterable[int], length: int
 ) -> None:
     """In each iteration of `loop`, fetch `length` bytes of `argument` from each of `starts`.
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import tvm
 from tvm import tirx
+from tvm.tirx import Expr
 from tvm_ffi import structural_map
 
 from tvm_ext.kernels.lowering import hints
@@ -16,14 +16,14 @@ _MIN_AHEAD_BYTES = 4096
 _FOR_READING, _INTO_L2, _AS_DATA = 0, 2, 1
 
 
-def rewrite(arguments: Sequence[tirx.Buffer], loop: Any) -> Any:
+def rewrite(arguments: Sequence[tirx.Buffer], loop: tirx.For) -> tirx.For:
     """`loop` with the prefetches that it asks for."""
     if hints.LOOK_AHEAD in loop.annotations:
         loop = _looking_ahead(arguments, loop)
     return _streaming(arguments, loop) if hints.PREFETCH in loop.annotations else loop
 
 
-def _looking_ahead(arguments: Sequence[tirx.Buffer], loop: Any) -> Any:
+def _looking_ahead(arguments: Sequence[tirx.Buffer], loop: tirx.For) -> tirx.For:
     position, *offsets = map(int, str(loop.annotations[hints.LOOK_AHEAD]).split())
     loads = _loads(loop, arguments[position])
     if not loads:
@@ -33,7 +33,7 @@ def _looking_ahead(arguments: Sequence[tirx.Buffer], loop: Any) -> Any:
     return with_body(loop, tirx.SeqStmt([*requests, loop.body]), hints.LOOK_AHEAD)
 
 
-def _streaming(arguments: Sequence[tirx.Buffer], piece_loop: Any) -> Any:
+def _streaming(arguments: Sequence[tirx.Buffer], piece_loop: tirx.For) -> tirx.For:
     nest = [each for each in find(piece_loop.body, tirx.For) if _leads_to_the_spot(each)]
     nest.sort(key=lambda each: -len(find(each, tirx.For)))
     load = _loads(nest[-1], arguments[int(piece_loop.annotations[hints.PREFETCH])])[0]
@@ -42,7 +42,7 @@ def _streaming(arguments: Sequence[tirx.Buffer], piece_loop: Any) -> Any:
     piece = tvm.DataType(load.ty.dtype).itemsize * math.prod(int(each.extent) for each in moving)
     start = substitute(load, {each.loop_var: each.min for each in inside})
 
-    iteration: Any = 0
+    iteration: int | Expr = 0
     for each in nest:
         iteration = iteration * each.extent + each.loop_var
     stride = math.ceil(piece / math.prod(int(each.extent) for each in nest))
@@ -52,7 +52,7 @@ def _streaming(arguments: Sequence[tirx.Buffer], piece_loop: Any) -> Any:
         for line in range(0, stride, hints.LINE_BYTES)
     ]
 
-    def insert(loop: Any) -> Any:
+    def insert(loop: tirx.For) -> tirx.For:
         if hints.PREFETCH_HERE not in loop.annotations:
             return loop
         return with_body(loop, tirx.SeqStmt([*requests, loop.body]), hints.PREFETCH_HERE)
@@ -66,11 +66,11 @@ def _loads(loop: tirx.For, buffer: tirx.Buffer) -> list[tvm.ir.TensorLoad]:
     return [load for load in find(loop, tvm.ir.TensorLoad) if load.source.same_as(buffer)]
 
 
-def _leads_to_the_spot(loop: Any) -> bool:
+def _leads_to_the_spot(loop: tirx.For) -> bool:
     return any(hints.PREFETCH_HERE in each.annotations for each in find(loop, tirx.For))
 
 
-def _prefetch(element: Any, offset: Any) -> Any:
+def _prefetch(element: tvm.ir.TensorLoad, offset: int | Expr) -> tirx.Stmt:
     address = tirx.handle_add_byte_offset(tirx.address_of(element), offset)
     call = tirx.call_intrin("void", "tirx.prefetch", address, _FOR_READING, _INTO_L2, _AS_DATA)
     return tirx.Evaluate(call)

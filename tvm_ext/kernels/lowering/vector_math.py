@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from tvm import tirx
+from tvm.tirx import Expr
 
 # Adding 1.5 * 2^23 rounds to a whole number, which is then the low bits of the sum.
 _ROUNDER = 1.5 * 2**23
@@ -27,28 +27,28 @@ _EXP = _series(5)
 _EXP2 = [c * math.log(2) ** (len(_EXP) - index) for index, c in enumerate(_EXP)]
 
 
-def _real(value: float) -> Any:
+def _real(value: float) -> Expr:
     return tirx.const(value, "float32")
 
 
-def _let(value: Any, body: Callable[[Any], Any]) -> Any:
+def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """`body(value)`, without repeating the expression at each use."""
     var = tirx.Var("t", value.ty)
     return tirx.Let(var, value, body(var))
 
 
-def _at_most(x: Any, limit: float) -> Any:
+def _at_most(x: Expr, limit: float) -> Expr:
     return tirx.Select(x > _real(limit), _real(limit), x)
 
 
-def _at_least(x: Any, limit: float) -> Any:
+def _at_least(x: Expr, limit: float) -> Expr:
     return tirx.Select(x < _real(limit), _real(limit), x)
 
 
-def _scaled_exp(x: Any, shift: int) -> Any:
+def _scaled_exp(x: Expr, shift: int) -> Expr:
     """exp(x) / 2^shift, where that is a normal number. `x` is a variable; a NaN stays one."""
 
-    def with_power(power: Any) -> Any:
+    def with_power(power: Expr) -> Expr:
         whole = power.astype("float32")
         scale = tirx.reinterpret("float32", tirx.shift_left(power + (127 - shift), 23))
         rest = whole * _real(-_LN2_LOW) + (whole * _real(-_LN2_HIGH) + x)
@@ -58,17 +58,17 @@ def _scaled_exp(x: Any, shift: int) -> Any:
     return _let(rounded - _ROUNDER_BITS, with_power)
 
 
-def _polynomial(series: list[float], r: Any) -> Any:
+def _polynomial(series: list[float], r: Expr) -> Expr:
     value = _real(series[0])
     for coefficient in [*series[1:], 1.0]:
         value = value * r + _real(coefficient)
     return value
 
 
-def exp(value: Any) -> Any:
+def exp(value: Expr) -> Expr:
     """exp, within 3e-7 of the result; it overflows to infinity and underflows to zero."""
 
-    def of(x: Any) -> Any:
+    def of(x: Expr) -> Expr:
         # 2^128 has no float32, so half of the result is computed and then doubled.
         half = _let(_at_least(_at_most(x, 89.0), _UNDERFLOW), lambda y: _scaled_exp(y, shift=1))
         return tirx.Select(x < _real(_UNDERFLOW), _real(0), half * _real(2))
@@ -76,23 +76,23 @@ def exp(value: Any) -> Any:
     return _let(value, of)
 
 
-def exp_up_to_one(value: Any) -> Any:
+def exp_up_to_one(value: Expr) -> Expr:
     """exp of a value that is not positive, as in a softmax, at about half the cost of `exp`."""
     rounder = _real(_ROUNDER + 127)
 
-    def with_sum(x: Any, rounded: Any) -> Any:
+    def with_sum(x: Expr, rounded: Expr) -> Expr:
         # The sum's low bits are the biased exponent. At -88 it is that of zero.
         scale = tirx.reinterpret("float32", tirx.shift_left(tirx.reinterpret("int32", rounded), 23))
         rest = (rounded - rounder) * _real(-math.log(2)) + x
         return _let(rest, lambda r: _polynomial(_EXP, r)) * scale
 
-    def clamped(x: Any) -> Any:
+    def clamped(x: Expr) -> Expr:
         return _let(x * _real(1 / math.log(2)) + rounder, lambda rounded: with_sum(x, rounded))
 
     return _let(value, lambda x: _let(_at_least(x, -88.0), clamped))
 
 
-def over_one_plus_exp(numerator: Any, value: Any) -> Any:
+def over_one_plus_exp(numerator: Expr, value: Expr) -> Expr:
     """numerator / (1 + exp(-value)): a sigmoid, or a product with one.
 
     Where the exponential is large enough for the rounding of its argument to show, the quotient
@@ -100,28 +100,28 @@ def over_one_plus_exp(numerator: Any, value: Any) -> Any:
     """
     to_base_two, rounder = _real(-1 / math.log(2)), _real(_ROUNDER + 127)
 
-    def with_sum(x: Any, rounded: Any) -> Any:
+    def with_sum(x: Expr, rounded: Expr) -> Expr:
         # The sum's low bits are the biased exponent. At -88.5 it is that of infinity.
         scale = tirx.reinterpret("float32", tirx.shift_left(tirx.reinterpret("int32", rounded), 23))
         fraction = x * to_base_two + (rounder - rounded)
         return numerator / (_let(fraction, lambda f: _polynomial(_EXP2, f)) * scale + _real(1))
 
-    def clamped(x: Any) -> Any:
+    def clamped(x: Expr) -> Expr:
         return _let(x * to_base_two + rounder, lambda rounded: with_sum(x, rounded))
 
     return _let(value, lambda x: _let(_at_least(_at_most(x, -_UNDERFLOW), -88.5), clamped))
 
 
-def sigmoid(value: Any) -> Any:
+def sigmoid(value: Expr) -> Expr:
     """1 / (1 + exp(-value))."""
     return over_one_plus_exp(_real(1), value)
 
 
-def tanh(value: Any) -> Any:
+def tanh(value: Expr) -> Expr:
     """2 * sigmoid(2x) - 1, but near zero, where that cancels, Lambert's continued fraction."""
 
-    def of(x: Any) -> Any:
-        def fraction(square: Any) -> Any:
+    def of(x: Expr) -> Expr:
+        def fraction(square: Expr) -> Expr:
             above = (square + _real(105)) * square + _real(945)
             return x * above / ((square * _real(15) + _real(420)) * square + _real(945))
 

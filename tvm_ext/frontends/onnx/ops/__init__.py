@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import onnx
 from tvm import relax
@@ -21,7 +20,7 @@ from tvm_ext.frontends.onnx.ops import (
     signals,
     windows,
 )
-from tvm_ext.frontends.onnx.ops.node import Converter, Node
+from tvm_ext.frontends.onnx.ops.node import Converted, Converter, Node, Value
 from tvm_ext.ops.array import Array
 from tvm_ext.ops.tensors import NotStatic, cast, dtype_of
 
@@ -83,7 +82,7 @@ def name_of(proto: onnx.NodeProto) -> str:
     return str(proto.op_type if standard else f"{proto.domain}.{proto.op_type}")
 
 
-def convert(node: Node, stock: Callable[[Node], list[Any]]) -> list[Any]:
+def convert(node: Node, stock: Callable[[Node], list[Value]]) -> list[Value]:
     """The node's outputs: folded, else from our converter, else from TVM's."""
     name = name_of(node.proto)
     halves = [dtype_of(value) for value in node.inputs if _is_half(value)]
@@ -94,7 +93,7 @@ def convert(node: Node, stock: Callable[[Node], list[Any]]) -> list[Any]:
         results = map(node.builder.normalize, convert(replace(node, inputs=wide), stock))
         narrows = _is_half(node.data) or dtype_of(node.data) != "float32"
         return [cast(x, halves[0]) if narrows and dtype_of(x) == "float32" else x for x in results]
-    found: Any = folding.fold(node)
+    found: Converted = folding.fold(node)
     if found is None and name in CONVERTERS:
         try:
             found = CONVERTERS[name](node)
@@ -110,6 +109,6 @@ def convert(node: Node, stock: Callable[[Node], list[Any]]) -> list[Any]:
     ]
 
 
-def _is_half(value: Any) -> bool:
+def _is_half(value: Value) -> bool:
     is_tensor = isinstance(getattr(value, "ty", None), relax.TensorType)
     return is_tensor and dtype_of(value) in ("float16", "bfloat16")

@@ -1,7 +1,6 @@
 """If, Loop and Scan. What is known on import is unrolled; the rest is decided at run time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import onnx
 from tvm import relax
@@ -9,22 +8,24 @@ from tvm_ffi import structural_equal
 
 from tvm_ext._tvm.blocks import declare, define, scoped
 from tvm_ext.frontends.onnx.ops import dtypes
-from tvm_ext.frontends.onnx.ops.node import Node
+from tvm_ext.frontends.onnx.ops.node import Node, Value
 from tvm_ext.ops import arithmetic, indexing
 from tvm_ext.ops.array import Array, constant, full, stack
 from tvm_ext.ops.tensors import static
 from tvm_ext.support.errors import Error
 
 #: Converts a nested graph on the given inputs, and returns its outputs.
-Run = Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]
+Run = Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]
 
+#: The same, given first what the graph reads from outside.
+Rerun = Callable[[Sequence[relax.Var], onnx.GraphProto, Sequence[relax.Expr]], list[relax.Expr]]
 #: The most steps that are unrolled.
 MAX_STEPS = 1024
 #: A loop that could also run as one is unrolled up to this many.
 _FEW_STEPS = 16
 
 
-def _either(node: Node, condition: Array, *branches: Callable[[], Sequence[Any]]) -> list[Any]:
+def _either(node: Node, condition: Array, *branches: Callable[[], Sequence[Value]]) -> list[Value]:
     """The values of the first branch if `condition` holds, else of the second."""
     then, otherwise = (scoped(node.builder, lambda f=f: relax.Tuple(list(f()))) for f in branches)  # type: ignore[misc]
     chosen = node.builder.emit(relax.If(condition.reshape().expr, then, otherwise))
@@ -33,14 +34,14 @@ def _either(node: Node, condition: Array, *branches: Callable[[], Sequence[Any]]
     ]
 
 
-def if_(node: Node, run: Run) -> list[Any]:
+def if_(node: Node, run: Run) -> list[Value]:
     condition, then, otherwise = node.array(), node.attr("then_branch"), node.attr("else_branch")
     if condition.is_constant:
         return run(then if condition.known().item() else otherwise, [])
     return _either(node, condition, lambda: run(then, []), lambda: run(otherwise, []))
 
 
-def _stacked(rows: Sequence[Any], declared: onnx.ValueInfoProto, axis: int = 0) -> relax.Expr:
+def _stacked(rows: Sequence[Value], declared: onnx.ValueInfoProto, axis: int = 0) -> relax.Expr:
     if rows:
         return stack(list(map(Array, rows)), axis).expr
     kind = declared.type.tensor_type
@@ -54,7 +55,7 @@ def _check_steps(count: int) -> None:
         raise Error(f"it would be unrolled to more than the limit of {MAX_STEPS} steps.")
 
 
-def scan(node: Node, run: Run) -> list[Any]:
+def scan(node: Node, run: Run) -> list[Value]:
     if node.opset >= 9:
         return _scan(node, run, list(node.inputs))
     if node.input(0) is not None:
@@ -70,7 +71,7 @@ def _step(x: Array, axis: int, step: int) -> relax.Expr:
     return indexing.take(x, constant([step]), axis).squeeze(axis).expr
 
 
-def _scan(node: Node, run: Run, inputs: list[Any]) -> list[Any]:
+def _scan(node: Node, run: Run, inputs: list[Value]) -> list[Value]:
     body, count = node.attr("body"), node.attr("num_scan_inputs")
     states, kept = inputs[:-count], len(inputs) - count
 
@@ -99,14 +100,13 @@ def _scan(node: Node, run: Run, inputs: list[Any]) -> list[Any]:
     ]
 
 
-def loop(
-    node: Node, run: Run, captured: Sequence[Any], rerun: Callable[..., list[Any]]
-) -> list[Any]:
+def loop(node: Node, run: Run, captured: Sequence[relax.Var], rerun: Rerun) -> list[Value]:
     """`captured` is what the body reads from outside; `rerun(values, ...)` runs it on others."""
-    body, states = node.attr("body"), list(node.inputs[2:])
+    body: onnx.GraphProto = node.attr("body")
+    states: list[relax.Expr] = list(node.inputs[2:])
     limit = (node.optional(0) or constant(2**63 - 1, "int64")).reshape()
     going = (node.optional(1) or constant(True)).reshape()
-    history: list[list[Any]] = []
+    history: list[list[Value]] = []
     gathers = len(body.output) > 1 + len(states)
     plain = all(isinstance(x.ty, relax.TensorType) for x in (*states, *captured))
     while limit.is_constant and going.is_constant:
@@ -132,7 +132,7 @@ def loop(
 
 
 def _loop_function(
-    node: Node, start: Sequence[Any], captured: Sequence[Any], rerun: Callable[..., list[Any]]
+    node: Node, start: Sequence[relax.Expr], captured: Sequence[relax.Var], rerun: Rerun
 ) -> relax.GlobalVar:
     """f(count, step, condition, *states, *captured), which takes up to `count` more steps.
 
@@ -144,21 +144,21 @@ def _loop_function(
     params, result = [count, *carried, *outer], relax.TupleType([x.ty for x in start])
     itself = declare(builder, "loop", params, result)
 
-    def once() -> list[Any]:
+    def once() -> list[Value]:
         holds, *states = rerun(outer, node.attr("body"), carried)
         if not all(structural_equal(a.ty, b.ty) for a, b in zip(carried[2:], states, strict=True)):
             raise Error("its values change shape from step to step, whose number is not known.")
         going = carried[1] if node.input(1) is None else Array(holds).reshape().expr
         return [(Array(carried[0]) + 1).expr, going, *states]
 
-    def halves() -> list[Any]:
+    def halves() -> list[Value]:
         first, values = arithmetic.divide(Array(count), constant(2, "int64")), carried
         for steps in (first, Array(count) - first):
             done = builder.emit(itself(steps.expr, *values, *outer))
             values = [builder.emit(relax.TupleGetItem(done, at)) for at in range(len(carried))]
         return values
 
-    def steps() -> list[Any]:
+    def steps() -> list[Value]:
         return _either(node, Array(count).equal(1), once, halves)
 
     def body() -> relax.Expr:

@@ -46,7 +46,9 @@ def constant(node: Node) -> relax.Expr:
 def fold(node: Node) -> list[relax.Expr] | None:
     """The node's outputs as constants, where ONNX's reference evaluator can compute them."""
     proto = node.proto
-    given = {name: value for name, value in zip(proto.input, node.inputs, strict=True) if name}
+    given: dict[str, relax.Expr] = {
+        name: value for name, value in zip(proto.input, node.inputs, strict=True) if name
+    }
     if proto.op_type not in _FOLDED or node.attr("broadcast"):
         return None
     if not all(_is_known(node, value) for value in given.values()):

@@ -3,15 +3,19 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+import tvm
 from tvm import relax
 
 from tvm_ext.ops.array import Array
 from tvm_ext.ops.tensors import NotStatic, value_of
 from tvm_ext.support.errors import Error
+
+#: What a name of the graph holds. None is an omitted input or an empty optional.
+Value: TypeAlias = "relax.Expr | None"
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,8 @@ class Node:
     builder: relax.BlockBuilder
     proto: onnx.NodeProto
     opset: int
-    inputs: Sequence[Any]
-    weights: Mapping[relax.Var, Any]
+    inputs: Sequence[Value]
+    weights: Mapping[relax.Var, tvm.runtime.Tensor]
     #: The ONNX types of the tensors, by name, that are held in a wider one, such as int4 in int8.
     narrow: Mapping[str, int] = field(default_factory=dict)
 
@@ -49,17 +53,18 @@ class Node:
         """All the inputs."""
         return [self.array(number) for number in range(len(self.inputs))]
 
-    def constant(self, number: int, default: Any = None) -> Any:
-        """An input as an array, or `default` where it is omitted or empty."""
+    def constant(self, number: int) -> np.ndarray | None:
+        """An input as an array, or None where it is omitted or empty."""
         given = self.input(number)
         if given is None:
-            return default
+            return None
         value = self.weights[given].numpy() if given in self.weights else value_of(given)
         if value is None:
             raise NotStatic
-        return value if value.size else default
+        return value if value.size else None
 
-    def attr(self, name: str, default: Any = None) -> Any:
+    def attr(self, name: str, default: object = None) -> Any:
+        """Its type is whichever the operator's schema gives it."""
         for attribute in self.proto.attribute:
             if attribute.name == name:
                 value = onnx.helper.get_attribute_value(attribute)
@@ -96,6 +101,6 @@ class Node:
         return self.builder.emit(value, name)
 
 
-# Returns an `Array` or an expression, or a list of them. To leave the node to TVM's own converter,
-# it returns None or raises NotStatic.
-Converter = Callable[[Node], Any]
+Converted: TypeAlias = "Array | Value | Sequence[Array | Value]"
+# To leave the node to TVM's own converter, it returns None or raises NotStatic.
+Converter = Callable[[Node], Converted]

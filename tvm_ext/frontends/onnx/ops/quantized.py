@@ -1,8 +1,8 @@
 """Quantized operators, ONNX's and ONNX Runtime's: dequantize, compute in float32, quantize."""
 
 import operator
-from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import onnx
 from tvm import relax
@@ -92,11 +92,13 @@ def _binary(function: elementwise.Binary) -> Converter:
     return lambda node: _quantized(node, function(_real(node, 0), _real(node, 3)), 6)
 
 
-def _unary(convert: Callable[[Node], Array]) -> Converter:
+def _unary(convert: Converter) -> Converter:
+    """`convert` must give one `Array`."""
+
     def on_reals(node: Node) -> Array:
         axis = -1 if node.attr("channels_last") else None
         x = _real(node, 0)
-        result = convert(_with(node, x if axis is None else x.moveaxis(axis, 1)))
+        result = cast(Array, convert(_with(node, x if axis is None else x.moveaxis(axis, 1))))
         return _quantized(node, result if axis is None else result.moveaxis(1, axis), 3)
 
     return on_reals

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from tvm import relax
 
 from tvm_ext.frontends import limits
 from tvm_ext.frontends.onnx.ops.node import Converter, Node
+from tvm_ext.ops.array import Size
 from tvm_ext.ops.resize import resize as emit_resize
 from tvm_ext.ops.tensors import NotStatic, dims, static
 from tvm_ext.support.errors import Error
@@ -40,9 +40,12 @@ def resize(node: Node) -> relax.Expr:
         if isinstance(node.input(3), relax.ShapeExpr) and _is_plain(node):
             raise
         raise _not_constant() from None
-    if (scales is None) == (sizes is None):
+    if scales is not None and sizes is None:
+        geometry = _by_scales(node, axes, scales)
+    elif sizes is not None and scales is None:
+        geometry = _by_sizes(node, axes, sizes)
+    else:
         raise Error("it must have either scales or sizes.")
-    geometry = _by_sizes(node, axes, sizes) if scales is None else _by_scales(node, axes, scales)
     mode = node.choice("mode", "nearest", "linear", "cubic")
     workload = replace(
         geometry,
@@ -118,7 +121,7 @@ def _by_sizes(node: Node, axes: list[int], given: np.ndarray) -> Resize:
     return _geometry(shape, sizes, scales)
 
 
-def _geometry(shape: tuple[Any, ...], sizes: dict[int, int], scales: dict[int, float]) -> Resize:
+def _geometry(shape: tuple[Size, ...], sizes: dict[int, int], scales: dict[int, float]) -> Resize:
     # A symbolic axis is never resized here, so any size can stand in for it.
     before = tuple(size if isinstance(size, int) else 1 for size in shape)
     after = tuple(sizes.get(axis, size) for axis, size in enumerate(before))
@@ -129,7 +132,8 @@ def _geometry(shape: tuple[Any, ...], sizes: dict[int, int], scales: dict[int, f
 
 
 def _roi(node: Node, axes: list[int]) -> tuple[tuple[float, float], ...]:
-    given = node.constant(1, np.repeat([0.0, 1.0], len(axes))).tolist()
+    region = node.constant(1)
+    given = (np.repeat([0.0, 1.0], len(axes)) if region is None else region).tolist()
     if len(given) != 2 * len(axes):
         raise Error(f"its roi needs {2 * len(axes)} values, not {len(given)}.")
     spans = {axis: (given[at], given[len(axes) + at]) for at, axis in enumerate(axes)}

@@ -1,10 +1,10 @@
 """Evaluates shape arithmetic, so that reshapes and resizes see constants."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tflite
+from numpy.typing import ArrayLike
 from tvm import relax
 
 from tvm_ext.frontends.tflite.ops.operator import Operator, tensor_dtype
@@ -31,23 +31,25 @@ def fold(name: str, op: Operator) -> relax.Expr | None:
     return None if result is None else const(result, dtype)
 
 
-def _arithmetic(kind: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    def evaluate(op: Operator, left: np.ndarray, right: np.ndarray) -> Any:
+def _arithmetic(
+    kind: type, function: Callable[..., np.ndarray | None]
+) -> Callable[..., np.ndarray | None]:
+    def evaluate(op: Operator, left: np.ndarray, right: np.ndarray) -> np.ndarray | None:
         options = op.options(kind)
         return None if options and options.FusedActivationFunction() else function(left, right)
 
     return evaluate
 
 
-def _concatenate(op: Operator, *parts: np.ndarray) -> Any:
+def _concatenate(op: Operator, *parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts, op.options(tflite.ConcatenationOptions).Axis())
 
 
-def _pack(op: Operator, *parts: np.ndarray) -> Any:
+def _pack(op: Operator, *parts: np.ndarray) -> np.ndarray:
     return np.stack(parts, op.options(tflite.PackOptions).Axis())
 
 
-_EVALUATORS: dict[str, Callable[..., Any]] = {
+_EVALUATORS: dict[str, Callable[..., ArrayLike | None]] = {
     "ADD": _arithmetic(tflite.AddOptions, np.add),
     "CONCATENATION": _concatenate,
     "DIV": _arithmetic(

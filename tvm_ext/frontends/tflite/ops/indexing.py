@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import cast
 
 import numpy as np
 import tflite
@@ -90,8 +90,8 @@ def segments(combine: str, op: Operator) -> Array:
     """An entry whose segment is negative is dropped. Sorted segments give their own number."""
     data, ids = op.array(), op.array(1)
     count = op.constant(2).item() if op.input(2) is not None else int(op.constant(1).max()) + 1
-    limits: Any = np.finfo(data.dtype) if data.is_float else np.iinfo(data.dtype)
-    start = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[combine]
+    limits: np.finfo | np.iinfo = np.finfo(data.dtype) if data.is_float else np.iinfo(data.dtype)
+    start = cast(float, {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[combine])
     places = guards.positions(ids.maximum(0), count, from_end=False)
     blank = full([count + 1, *data.shape[ids.rank :]], start, data.dtype)
     return indexing.scatter(blank, [where(ids < 0, count, places)], data, combine).slice(

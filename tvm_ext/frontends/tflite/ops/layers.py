@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import Any
 
 import tflite
 from tvm import relax
@@ -17,7 +16,9 @@ from tvm_ext.support.errors import Error
 from tvm_ext.workloads import Resize
 
 
-def _resize(kind: Any, mode: str) -> Converter:
+def _resize(
+    kind: type[tflite.ResizeBilinearOptions | tflite.ResizeNearestNeighborOptions], mode: str
+) -> Converter:
     def convert(op: Operator) -> relax.Expr:
         options, shape = op.options(kind), static(dims(op.data))
         corners = options is not None and options.AlignCorners()

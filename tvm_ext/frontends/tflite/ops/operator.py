@@ -35,7 +35,7 @@ class Operator:
     builder: relax.BlockBuilder
     graph: tflite.SubGraph
     proto: tflite.Operator
-    inputs: Sequence[Any]
+    inputs: Sequence[relax.Expr | None]
 
     @property
     def data(self) -> relax.Expr:
@@ -80,7 +80,7 @@ class Operator:
             raise NotStatic
         return value
 
-    def options(self, kind: Any) -> Any:
+    def options(self, kind: type) -> Any:
         """The operator's options as a `kind`, or None where the file omits them."""
         table = self.proto.BuiltinOptions()
         if table is None:
@@ -95,7 +95,7 @@ class Operator:
 
 # Returns an `Array` or an expression, or a list of them. To leave the operator to TVM's own
 # converter, it returns None.
-Converter = Callable[[Operator], Any]
+Converter = Callable[[Operator], Array | relax.Expr | Sequence[Array | relax.Expr] | None]
 
 
 def tensor_name(graph: tflite.SubGraph, index: int) -> str:

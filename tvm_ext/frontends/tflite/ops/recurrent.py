@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tflite
@@ -16,10 +16,15 @@ from tvm_ext.support import scalar
 from tvm_ext.support.errors import Error
 from tvm_ext.support.scalar import number
 
+LstmOptions: TypeAlias = (
+    tflite.UnidirectionalSequenceLSTMOptions | tflite.BidirectionalSequenceLSTMOptions
+)
+RnnOptions: TypeAlias = tflite.SequenceRNNOptions | tflite.BidirectionalSequenceRNNOptions
+
 Weights = Sequence[Array | None]
 
 
-def _activation(options: Any) -> Function:
+def _activation(options: LstmOptions | RnnOptions) -> Function:
     kinds = tflite.ActivationFunctionType
     functions: dict[int, Function] = {
         kinds.NONE: lambda x: x,
@@ -49,7 +54,13 @@ def _keeping(op: Operator, state: int, limit: float) -> Function:
 
 
 def _lstm(
-    op: Operator, options: Any, x: Array, first: int, state: int, norms: Weights, backwards: bool
+    op: Operator,
+    options: LstmOptions,
+    x: Array,
+    first: int,
+    state: int,
+    norms: Weights,
+    backwards: bool,
 ) -> Array:
     """One direction, time first. Its 17 weights start at input `first`."""
     given = [op.optional(first + at) for at in range(17)]
@@ -86,14 +97,14 @@ def _lstm(
     return recurrent.run(cell, projected, initial, weights, backwards=backwards)[0]
 
 
-def _rnn(op: Operator, options: Any, x: Array, first: int, backwards: bool) -> Array:
+def _rnn(op: Operator, options: RnnOptions, x: Array, first: int, backwards: bool) -> Array:
     weight, own, bias = (op.array(first + at) for at in range(3))
     cell, initial = recurrent.Plain(_activation(options)), full([x.shape[1], bias.size], 0, x.dtype)
     projected, weights = x @ weight.transpose(1, 0) + bias, {"recurrent": own.transpose(1, 0)}
     return recurrent.run(cell, projected, [initial], weights, backwards=backwards)[0]
 
 
-def layer(kind: Any, op: Operator) -> list[Array]:
+def layer(kind: type[LstmOptions | RnnOptions], op: Operator) -> list[Array]:
     """`kind` is the class of its options, which tells which operator it is."""
     options, x, name = op.options(kind), op.array(), kind.__name__
     both, is_lstm = "Bidirectional" in name, "LSTM" in name

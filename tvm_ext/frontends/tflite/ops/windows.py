@@ -1,8 +1,8 @@
 """Convolutions and pools, with MediaPipe's custom ones. Activations are NHWC throughout."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import tflite
@@ -30,7 +30,12 @@ def depthwise_conv(op: Operator) -> Array:
     return _conv(op, op.options(tflite.DepthwiseConv2DOptions), weight, dims(op.data)[3])
 
 
-def _conv(op: Operator, options: Any, weight: relax.Expr, groups: int) -> Array:
+def _conv(
+    op: Operator,
+    options: tflite.Conv2DOptions | tflite.DepthwiseConv2DOptions,
+    weight: relax.Expr,
+    groups: int,
+) -> Array:
     dilation = (options.DilationHFactor(), options.DilationWFactor())
     window = _from_options(op, options, dims(op.inputs[1])[1:3], dilation)
     result = relax.op.nn.conv2d(
@@ -86,7 +91,7 @@ def _transposed(
     return Array(result).moveaxis(1, -1).expr
 
 
-def _pool(operator: Any) -> Converter:
+def _pool(operator: Callable[..., relax.Expr]) -> Converter:
     def convert(op: Operator) -> Array:
         options = op.options(tflite.Pool2DOptions)
         window = _from_options(op, options, (options.FilterHeight(), options.FilterWidth()))
@@ -95,7 +100,7 @@ def _pool(operator: Any) -> Converter:
     return convert
 
 
-def _pooled(operator: Any, op: Operator, window: Window) -> relax.Expr:
+def _pooled(operator: Callable[..., relax.Expr], op: Operator, window: Window) -> relax.Expr:
     return operator(op.data, window.kernel, window.strides, window.padding, layout="NHWC")
 
 
@@ -130,7 +135,12 @@ def _window(kernel: Sizes, strides: Sizes, dilation: Sizes = (1, 1)) -> Window:
     return Window(kernel, strides, dilation, (0, 0), (0, 0))
 
 
-def _from_options(op: Operator, options: Any, kernel: Sizes, dilation: Sizes = (1, 1)) -> Window:
+def _from_options(
+    op: Operator,
+    options: tflite.Conv2DOptions | tflite.DepthwiseConv2DOptions | tflite.Pool2DOptions,
+    kernel: Sizes,
+    dilation: Sizes = (1, 1),
+) -> Window:
     window = _window(kernel, (options.StrideH(), options.StrideW()), dilation)
     sizes = static(dims(op.data)[1:3])
     if options.Padding() == tflite.Padding.SAME:

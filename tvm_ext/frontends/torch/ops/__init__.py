@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -44,7 +43,7 @@ LEFT_TO_TVM = frozenset({
 _decomposed: weakref.WeakSet[ExportedProgram] = weakref.WeakSet()
 
 
-def rule_for(target: Any) -> Rule | None:
+def rule_for(target: torch.fx.node.Target) -> Rule | None:
     """That of a graph node's target."""
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None

@@ -7,18 +7,22 @@ leaves out must have its default, so none is ever ignored.
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import torch
+from tvm import relax, tirx
 
 from tvm_ext.ops import arithmetic
 from tvm_ext.ops.array import Array, compute, constant
 from tvm_ext.ops.tensors import static
 from tvm_ext.support.errors import Error
 
-Converter = Callable[..., Any]
+Converted: TypeAlias = "Array | relax.Expr | Sequence[Array | relax.Expr]"
+Converter = Callable[..., Converted]
+#: A value in PyTorch's own terms.
+Traced: TypeAlias = "torch.Tensor | torch.SymInt | float | Sequence[torch.Tensor]"
 
 # fmt: off
 #: These say how a result is stored or differentiated, or give its type, which `Result` knows.
@@ -67,7 +71,7 @@ class Result:
         """Whether the model reads this one of several outputs."""
         return any(user.args[1:] == (number,) for user in self.node.users)
 
-    def traced(self, number: int) -> Any:
+    def traced(self, number: int) -> Traced:
         """An argument as it was traced: a fake tensor, or a number."""
         given = self.node.args[number]
         return given.meta["val"] if isinstance(given, torch.fx.Node) else given
@@ -86,7 +90,7 @@ class Rule:
     convert: Converter
     prepares: str = ""
 
-    def __call__(self, arguments: Mapping[str, Any], result: Result) -> Any:
+    def __call__(self, arguments: Mapping[str, object], result: Result) -> Converted:
         wanted = inspect.signature(self.convert).parameters
         for parameter in result.node.target._schema.arguments[1:]:
             given = arguments[parameter.name]
@@ -97,14 +101,14 @@ class Rule:
         named = {name: value for name, value in [*others, ("result", result)] if name in wanted}
         return self.convert(first[1], **named)
 
-    def _prepared(self, arguments: Mapping[str, Any], result: Result) -> dict[str, Any]:
+    def _prepared(self, arguments: Mapping[str, object], result: Result) -> dict[str, object]:
         if not self.prepares:
             return dict(arguments)
         dtype = result.dtype
         if self.prepares == "compared":
             dtype = dtype_name(torch.result_type(result.traced(0), result.traced(1)))
 
-        def prepared(position: int, name: str, value: Any) -> Any:
+        def prepared(position: int, name: str, value: object) -> object:
             is_operand = self.prepares in ("operands", "compared") and name in _OPERANDS
             if value is not None and (is_operand or (self.prepares != "widened" and not position)):
                 # A number keeps its digits in half-float arithmetic, but not in a comparison.
@@ -118,7 +122,7 @@ class Rule:
         }
 
 
-def as_array(value: Any, dtype: str) -> Array:
+def as_array(value: Array | float | tirx.Expr, dtype: str) -> Array:
     """A tensor, a number or a symbolic size, in `dtype`."""
     if isinstance(value, int | float):
         return constant(0, dtype).like(value)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from tvm_ext.frontends.torch.ops.call import Converter, Result, Rule, as_array, rules
 from tvm_ext.ops import arithmetic, guards, indexing, selection
@@ -91,7 +92,7 @@ def as_strided(
         grids = zip(np.indices(static(sizes), sparse=True), static(steps), strict=True)
         return np.asarray(sum((grid * step for grid, step in grids), start))
 
-    traced = result.traced(0)
+    traced: torch.Tensor = result.traced(0)
     held = addresses(traced.shape, traced.stride(), traced.storage_offset()).ravel()
     wanted = addresses(
         size, stride, traced.storage_offset() if storage_offset is None else storage_offset

@@ -26,7 +26,7 @@ def _reduce(reduction: Callable[..., Array]) -> Converter:
     return lambda x, dim=None, keepdim=False: reduction(x, _axes(x, dim), keepdim)
 
 
-def _along(convert: Converter) -> Converter:
+def _along(convert: Callable[..., Array | list[Array]]) -> Converter:
     """For a converter that needs its axis: a scalar is given one."""
 
     @functools.wraps(convert)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict, cast
 
 from tvm import relax
 
@@ -19,11 +19,23 @@ from tvm_ext.ops.window import Sizes, Window
 from tvm_ext.support.errors import Error
 from tvm_ext.workloads import Resize
 
+
+class _Fields(TypedDict, total=False):
+    """Those of a `Resize`."""
+
+    mode: str
+    coordinate_mode: str
+    nearest_mode: str
+    antialias: bool
+    exclude_outside: bool
+    cubic_a: float
+
+
 # Each of `interpolate`'s operators, with the fields of its resize.
-_NEAREST = {"coordinate_mode": "asymmetric", "nearest_mode": "floor"}
-_EXACT = {"coordinate_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
-_SMOOTHED = {"antialias": True, "exclude_outside": True, "cubic_a": -0.5}
-_RESIZES: dict[str, dict[str, Any]] = {
+_NEAREST: _Fields = {"coordinate_mode": "asymmetric", "nearest_mode": "floor"}
+_EXACT: _Fields = {"coordinate_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
+_SMOOTHED: _Fields = {"antialias": True, "exclude_outside": True, "cubic_a": -0.5}
+_RESIZES: dict[str, _Fields] = {
     **{f"upsample_nearest{rank}d": _NEAREST for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d": _EXACT for rank in (1, 2, 3)},
     "upsample_linear1d": {"mode": "linear"},
@@ -36,7 +48,7 @@ _RESIZES: dict[str, dict[str, Any]] = {
 
 
 def interpolate(
-    fields: dict[str, Any],
+    fields: _Fields,
     x: Array,
     output_size: Sequence[int] | None,
     align_corners: bool = False,
@@ -48,13 +60,13 @@ def interpolate(
 ) -> relax.Expr:
     old = x.shape[2:]
     each = [scales] if len(old) == 1 else [scales_d, scales_h, scales_w][-len(old) :]
-    factors: Any = scale_factors or each
+    factors: Sequence[float | None] = scale_factors or each
     if not all(isinstance(size, int) for size in [*old, *(output_size or ())]):
         # TVM's converter derives the scale from the sizes, which is right only for a whole one.
         if fields.get("antialias") or not all(factor and factor % 1 == 0 for factor in factors):
             raise Error("it resizes an axis of symbolic size.", "Export it with static sizes.")
         raise NotStatic
-    new = output_size or [math.floor(n * f) for n, f in zip(old, factors, strict=True)]
+    new = output_size or [math.floor(n * cast(float, f)) for n, f in zip(old, factors, strict=True)]
     if not x.is_float and fields.get("mode"):
         raise Error("PyTorch interpolates integers in fixed point.", "Convert them to float first.")
     steps = [
@@ -72,9 +84,7 @@ def interpolate(
     return resize(site.get().builder, x.expr, workload)
 
 
-def _scale(
-    fields: dict[str, Any], old: int, new: int, factor: float | None, corners: bool
-) -> float:
+def _scale(fields: _Fields, old: int, new: int, factor: float | None, corners: bool) -> float:
     if corners and fields.get("antialias") and old > 1:
         # PyTorch's antialiasing takes the corner-aligned scale, yet samples at pixel centres. For
         # a single output its step through the input is 0, which a vast scale expresses.
