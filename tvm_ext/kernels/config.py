@@ -1,11 +1,13 @@
 """The knobs of one implementation on one workload, and the values chosen for them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tvm_ext.kernels import knobs
 from tvm_ext.kernels.knobs import Knob
 from tvm_ext.support.errors import Error, suggest
+
+_Value = TypeVar("_Value")
 
 
 class InstantiationError(Error):
@@ -20,13 +22,16 @@ class Config:
     span a grid.
     """
 
-    def __init__(self, hardware: Any, chosen: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, hardware: Any, chosen: Mapping[str, object] | None = None) -> None:
+        #: A `Cpu` or a `Gpu`. Which it is, only the template knows.
         self.hardware = hardware
         self.knobs: dict[str, Knob] = {}
         self.flop = 0
         self._chosen = dict(chosen or {})
 
-    def define_knob(self, name: str, candidates: Sequence[Any], default: Any = None) -> Any:
+    def define_knob(
+        self, name: str, candidates: Sequence[_Value], default: _Value | None = None
+    ) -> _Value:
         """Define a knob, unless it is defined already, and return its value.
 
         Without a `default`, the first candidate is the default.
@@ -36,7 +41,7 @@ class Config:
     def define_split(
         self,
         name: str,
-        axis: Any,
+        axis: knobs.Axis,
         policy: str = "factors",
         *,
         num_outputs: int = 2,
@@ -65,10 +70,10 @@ class Config:
     def define_reorder(
         self,
         name: str,
-        axes: Sequence[Any],
+        axes: Sequence[object],
         policy: str = "all",
         *,
-        candidate: Sequence[Sequence[Any]] | None = None,
+        candidate: Sequence[Sequence[object]] | None = None,
     ) -> Knob:
         """Define an order of `axes`: any, or one of the lists of them in `candidate`."""
         if candidate is None:
@@ -79,7 +84,7 @@ class Config:
             raise Error(f"A candidate of the knob {name!r} is not an order of its axes.")
         return self._define(name, knobs.REORDER, orders)
 
-    def define_annotate(self, name: str, axes: Sequence[Any], policy: str) -> Knob:
+    def define_annotate(self, name: str, axes: Sequence[object], policy: str) -> Knob:
         """Define a mark for each of `axes`: "try_unroll", "try_vec" or "try_unroll_vec"."""
         return self._define(name, knobs.ANNOTATE, knobs.annotations(len(axes), policy))
 
@@ -91,7 +96,9 @@ class Config:
         """Rule these values out. The tuner builds nothing, and spends no trial on them."""
         raise InstantiationError(reason)
 
-    def _define(self, name: str, kind: str, candidates: Sequence[Any], default: Any = None) -> Knob:
+    def _define(
+        self, name: str, kind: str, candidates: Sequence[object], default: object = None
+    ) -> Knob:
         if name in self.knobs:
             return self.knobs[name]
         if len(candidates) == 0:
@@ -115,6 +122,6 @@ class Config:
             raise Error(f"No knob {name!r} is defined.", suggest(name, self.knobs))
         return self.knobs[name]
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, object]:
         """Every knob's value, in the order of definition."""
         return {name: knob.val for name, knob in self.knobs.items()}

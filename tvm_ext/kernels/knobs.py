@@ -4,7 +4,9 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
+
+from tvm import s_tir, tirx
 
 from tvm_ext.support.errors import Error, suggest
 
@@ -18,6 +20,10 @@ _ANNOTATE_POLICIES = {
     "try_unroll_vec": ("none", "unroll", "vec"),
 }
 _MOST_REORDERED = 7
+
+Loop: TypeAlias = s_tir.schedule.LoopRV
+#: A length, a TE axis, or a loop as `sch.get(loop)` gives it.
+Axis: TypeAlias = int | tirx.IterVar | tirx.For
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Knob:
         """A split's factors, outermost first."""
         return tuple(self.val)
 
-    def apply(self, sch: Any, loops: Any) -> list[Any]:
+    def apply(self, sch: s_tir.Schedule, loops: Loop | Sequence[Loop]) -> list[Loop]:
         """Split one loop, or reorder or annotate several. Returns the loops, outermost first."""
         if self.kind == SPLIT:
             return list(sch.split(loops, [None, *self.val[1:]]))
@@ -51,7 +57,7 @@ class Knob:
         return list(loops)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """A knob's value as it comes back from JSON."""
     if isinstance(value, tuple | list | range):
         return [plain(each) for each in value]
@@ -69,8 +75,8 @@ def plain(value: Any) -> Any:
     )
 
 
-def extent_of(axis: Any) -> int:
-    """The length of an axis: a number, a TE axis, or a loop as `sch.get(loop)` gives it."""
+def extent_of(axis: Axis) -> int:
+    """The length of an axis."""
     try:
         extent = int(getattr(getattr(axis, "dom", axis), "extent", axis))
     except (TypeError, ValueError):

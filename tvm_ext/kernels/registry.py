@@ -226,7 +226,7 @@ def implementations(
 
 def applies(workload: Workload, target: Target) -> bool:
     """Whether any implementation applies."""
-    if any(entry.function in _never_declining for entry in _entries(workload, target)):
+    if any(entry.function in _never_declining for entry, _ in _entries(workload, target)):
         return True
     return any(strategy.implementations for strategy in _matching(workload, target))
 
@@ -236,14 +236,17 @@ def declined(workload: Workload, target: Target) -> dict[str, str]:
     return {k: v for strategy in _matching(workload, target) for k, v in strategy.declined.items()}
 
 
-def _entries(workload: Workload, target: Target) -> list[_Entry]:
-    keys, dtypes = targets.keys(target), {link.dtype for link in operands.links(workload)}
-    own = (it for it in _strategies if it.op == workload.op and it.kind is type(workload))
-    return [entry for entry in own if entry.keys & keys and dtypes <= entry.dtypes]
+def _entries(workload: Workload, target: Target) -> list[tuple[_Entry, str]]:
+    """The strategies to ask, each with the library that switched it on, if one did."""
+    dtypes = {link.dtype for link in operands.links(workload)}
+    own = [it for it in _strategies if it.op == workload.op and it.kind is type(workload)]
+    keys = targets.keys(target) if own else frozenset()
+    matching = (it for it in own if it.keys & keys and dtypes <= it.dtypes)
+    return [(entry, min(map(_library, entry.keys & keys))) for entry in matching]
 
 
 def _matching(workload: Workload, target: Target, users_only: bool = False) -> Iterator[OpStrategy]:
-    for entry in _entries(workload, target):
+    for entry, library in _entries(workload, target):
         if users_only and entry.ships:
             continue
         strategy = entry.function(workload, target)
@@ -254,7 +257,6 @@ def _matching(workload: Workload, target: Target, users_only: bool = False) -> I
                 f"The strategy {entry.function.__name__} returned {type(strategy).__name__}.",
                 "Return an OpStrategy, or None to decline.",
             )
-        library = min(map(_library, entry.keys & targets.keys(target)))
         marked = OpStrategy()
         marked.declined = strategy.declined
         marked.implementations = [

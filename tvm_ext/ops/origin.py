@@ -10,7 +10,6 @@ A note's "steps" are calls, each [operator, attribute type, attributes, argument
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tvm
@@ -19,6 +18,7 @@ from tvm_ffi import Array, structural_hash
 
 from tvm_ext import workloads
 from tvm_ext._tvm import attributes
+from tvm_ext.workloads.serial import Data
 
 ATTR = "tvm_ext.origin"
 _FORMAT = 1
@@ -34,13 +34,13 @@ def _fingerprint(func: tirx.PrimFunc) -> str:
     return f"{structural_hash(tirx.PrimFunc(func.params, func.body)) % 2**64:016x}"
 
 
-def noted(func: tirx.PrimFunc, **content: Any) -> tirx.PrimFunc:
+def noted(func: tirx.PrimFunc, **content: Data) -> tirx.PrimFunc:
     """`func` with a note."""
     note = {"format": _FORMAT, "body": _fingerprint(func), **content}
     return func.with_attr(ATTR, json.dumps(note, separators=(",", ":")))
 
 
-def read(func: tvm.ir.BaseFunc) -> dict[str, Any]:
+def read(func: tvm.ir.BaseFunc) -> dict[str, Data]:
     """The note of `func`, or nothing if it has none that still holds."""
     if not isinstance(func, tirx.PrimFunc) or ATTR not in func.attrs:
         return {}
@@ -57,10 +57,10 @@ def record_workload(
     builder.update_func(callee, noted(func, workload=workloads.to_json(workload)))
 
 
-def encode_call(call: relax.Call, position: Callable[[relax.Expr], int | None]) -> list[Any]:
+def encode_call(call: relax.Call, position: Callable[[relax.Expr], int | None]) -> list[Data]:
     """One step. `position` gives the number of an expression, if it has one."""
 
-    def encode(item: Any) -> Any:
+    def encode(item: Data) -> Data:
         if item is None or isinstance(item, bool | int | float | str):
             return item
         if isinstance(item, tvm.DataType):
@@ -84,10 +84,10 @@ def encode_call(call: relax.Call, position: Callable[[relax.Expr], int | None]) 
     return [call.op.name, kind, plain, encode(call.args)]
 
 
-def decode_call(step: Sequence[Any], known: Sequence[relax.Expr]) -> relax.Call:
+def decode_call(step: Sequence[Data], known: Sequence[relax.Expr]) -> relax.Call:
     """The call that `encode_call` recorded; `known` holds the numbered expressions."""
 
-    def decode(item: Any) -> Any:
+    def decode(item: Data) -> Data:
         match item:
             case list():
                 return list(map(decode, item))
@@ -109,7 +109,7 @@ def decode_call(step: Sequence[Any], known: Sequence[relax.Expr]) -> relax.Call:
 
 
 def replay(
-    note: dict[str, Any], inputs: Sequence[relax.Expr], emit: Callable[[relax.Call], relax.Expr]
+    note: dict[str, Data], inputs: Sequence[relax.Expr], emit: Callable[[relax.Call], relax.Expr]
 ) -> relax.Expr:
     """Emit a note's steps on `inputs`, and return the result."""
     known = list(inputs)

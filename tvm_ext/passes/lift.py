@@ -63,10 +63,6 @@ def _are_floats(values: Sequence[Value]) -> bool:
     return _fits(values) and all(each.dtype == "float32" for each in values)
 
 
-def _results(call: relax.Call) -> list[Value]:
-    return [_described(Outer(call), [], ty) for ty in tensor_types(call.ty)]
-
-
 class _Lifter:
     def __init__(self, builder: relax.BlockBuilder, anchors: Anchors) -> None:
         self.builder, self.anchors = builder, anchors
@@ -76,9 +72,10 @@ class _Lifter:
 
     def bind(self, binding: relax.Binding) -> None:
         var, expr = binding.var, binding.value
-        ordinary = isinstance(binding, relax.VarBinding) and is_static(var.ty)
-        value = self._understand(expr) if ordinary else None
-        if value is None or (value.shape if value.is_tensor else None) != static_shape(var.ty):
+        result = _described(Outer(var), [], var.ty)
+        ordinary = isinstance(binding, relax.VarBinding) and (result.is_tensor or is_static(var.ty))
+        value = self._understand(expr, result) if ordinary else None
+        if value is None or (value.is_tensor, value.shape) != (result.is_tensor, result.shape):
             free = tuple(relax.analysis.free_vars(expr))
             value = _described(Opaque(binding, free), list(map(self._of, free)), var.ty)
             calls_out = isinstance(expr, relax.Call) and "packed" in (op_name(expr) or "packed")
@@ -130,7 +127,8 @@ class _Lifter:
         last = body.blocks[-1].bindings[-1].value if body.blocks else body.body
         return self._of(last) if isinstance(last, tvm.ir.GenericConst) else None
 
-    def _understand(self, expr: relax.Expr) -> Value | None:
+    def _understand(self, expr: relax.Expr, result: Value) -> Value | None:
+        """`result` has the shape and the dtype of `expr`."""
         if isinstance(expr, relax.Var | tvm.ir.GenericConst | relax.Tuple):
             return self._of(expr)
         if isinstance(expr, relax.TupleGetItem):
@@ -157,7 +155,7 @@ class _Lifter:
             return moved
         if name == "nn.batch_norm" and _are_floats(tensors):
             return _batch_norm(expr.attrs, *tensors)
-        touched = [*tensors, *_results(expr)]
+        touched = [*tensors, result]
         if name in algebra.ELEMENTWISE:
             plain = _are_floats(touched) and len(tensors) == len(expr.args)
             return algebra.elementwise(name, *tensors) if plain else None
@@ -174,7 +172,8 @@ class _Lifter:
         given = (arg for arg in call.args if isinstance(arg.ty, relax.TensorType | relax.TupleType))
         values = map(self._of, given)
         tensors = [each for it in values for each in (it.inputs if it.op == Tuple() else [it])]
-        if not _fits([*tensors, *_results(call)]) or all(it.array is not None for it in tensors):
+        results = [_described(Outer(call), [], ty) for ty in tensor_types(call.ty)]
+        if not _fits([*tensors, *results]) or all(it.array is not None for it in tensors):
             return None
         return self.anchors.declared(call, tensors)
 

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, SupportsInt
+from typing import SupportsInt, TypeVar
 
 import numpy as np
 from tvm import relax
@@ -19,6 +19,8 @@ from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 from tvm_ext.support.relax_utils import static_shape
 from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Workload
 from tvm_ext.workloads.base import Shape
+
+_Item = TypeVar("_Item")
 
 
 def _ints(values: Iterable[SupportsInt]) -> tuple[int, ...]:
@@ -54,16 +56,22 @@ def _resized(anchors: Anchors, resize: Resize, data: Value) -> Value:
         return data
     if not algebra.is_nhwc(data):
         return anchors.layer(resize, data)
-    per_axis = {name: getattr(resize, name) for name in ("shape", "out_shape", "scales", "roi")}
-    turned: Any = {key: old and tuple(old[a] for a in TO_NCHW) for key, old in per_axis.items()}
-    return algebra.in_nchw([data], lambda x: _resized(anchors, replace(resize, **turned), x))
+    shape, out_shape = (_in_nchw(each) for each in (resize.shape, resize.out_shape))
+    scales, roi = _in_nchw(resize.scales), resize.roi and _in_nchw(resize.roi)
+    turned = replace(resize, shape=shape, out_shape=out_shape, scales=scales, roi=roi)
+    return algebra.in_nchw([data], lambda x: _resized(anchors, turned, x))
 
 
-def _convolution(anchors: Anchors, data: Value, weight: Value, groups: int, **fields: Any) -> Value:
-    if not fields.get("transposed"):
+def _in_nchw(per_axis: Sequence[_Item]) -> tuple[_Item, ...]:
+    return tuple(per_axis[axis] for axis in TO_NCHW)
+
+
+def _convolution(anchors: Anchors, data: Value, weight: Value, conv: Conv2D) -> Value:
+    """A border of zeros around `data` joins the padding."""
+    if not conv.transposed:
         data, border = algebra.split_spatial_pad(data)
-        fields["padding"] = tuple(map(sum, zip(fields["padding"], border, strict=True)))
-    conv = Conv2D(data.shape, weight.shape[0], weight.shape[2:], groups=int(groups), **fields)
+        padding = tuple(map(sum, zip(conv.padding, border, strict=True)))
+        conv = replace(conv, shape=data.shape, padding=padding)
     return anchors.layer(conv, data, weight)
 
 
@@ -74,8 +82,9 @@ def _conv1d(anchors: Anchors, call: relax.Call, data: Value, weight: Value) -> V
         return None
     row, taps = (algebra.reshape(v, (*v.shape[:2], 1, v.shape[2])) for v in (data, weight))
     left, right = _ints(attrs.padding)
-    steps = {"strides": (1, *_ints(attrs.strides)), "dilation": (1, *_ints(attrs.dilation))}
-    out = _convolution(anchors, row, taps, attrs.groups, padding=(0, left, 0, right), **steps)
+    window = (1, *_ints(attrs.strides)), (0, left, 0, right), (1, *_ints(attrs.dilation))
+    conv = Conv2D(row.shape, taps.shape[0], taps.shape[2:], *window, int(attrs.groups))
+    out = _convolution(anchors, row, taps, conv)
     return algebra.reshape(out, (*out.shape[:2], out.shape[3]))
 
 
@@ -87,21 +96,20 @@ def _conv2d(
     layouts = ((attrs.data_layout, "NCHW"), (attrs.out_layout, "NCHW"))
     if not all(_is_order_of(*pair) for pair in (*layouts, (attrs.kernel_layout, "OIHW"))):
         return None
-    fields: dict[str, Any] = {
-        name: _ints(getattr(attrs, name)) for name in ("strides", "padding", "dilation")
-    }
+    strides, padding, dilation = map(_ints, (attrs.strides, attrs.padding, attrs.dilation))
     weight = _relaid(weight, str(attrs.kernel_layout), "IOHW" if transposed else "OIHW")
     if transposed:
         inputs, outputs, *kernel = weight.shape
         by_group = algebra.reshape(weight, (attrs.groups, inputs // attrs.groups, outputs, *kernel))
         swapped = algebra.transpose(by_group, (0, 2, 1, 3, 4))
         weight = algebra.reshape(swapped, (attrs.groups * outputs, swapped.shape[2], *kernel))
-        top, left, bottom, right = fields["padding"]
+        top, left, bottom, right = padding
         more_rows, more_cols = _ints(attrs.output_padding)
-        fields |= {"padding": (top, left, bottom - more_rows, right - more_cols)}
-        fields |= {"transposed": True}
+        padding = (top, left, bottom - more_rows, right - more_cols)
     data = _relaid(data, str(attrs.data_layout), "NCHW")
-    out = _convolution(anchors, data, weight, attrs.groups, **fields)
+    window = (weight.shape[2:], strides, padding, dilation)
+    conv = Conv2D(data.shape, weight.shape[0], *window, int(attrs.groups), transposed)
+    out = _convolution(anchors, data, weight, conv)
     return _relaid(out, "NCHW", str(attrs.out_layout))
 
 
