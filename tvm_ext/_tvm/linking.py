@@ -23,7 +23,7 @@ def direct_call(name: str, *arguments: Any) -> Any:
 
 
 def executable(
-    lowered: tvm.IRModule, target: Target, kernels: Module, others: Sequence[Module] = ()
+    lowered: tvm.IRModule, target: Target, kernels: Module | None, others: Sequence[Module] = ()
 ) -> relax.VMExecutable:
     """The virtual machine's code and constants for `lowered`, whose kernels are already built."""
     builder = relax.ExecBuilder()

@@ -79,6 +79,7 @@ class Apart:
         functions |= {variables[name]: func for name, func in kernels.items()}
         self._lowered = tvm.IRModule(functions, lowered.attrs, lowered.global_infos)
         with blaming_tvm():
+            linking.executable(self._lowered, self._target, None)  # Fail now, not in a run.
             code = objects.compiled(kernels, self._target)
         self._parts = {f"{number}.o": each for number, each in enumerate(code)}
 

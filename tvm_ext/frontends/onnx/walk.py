@@ -57,6 +57,7 @@ class Walk:
     opsets: Mapping[str, int]
     values: MutableMapping[str, Value]
     narrow: MutableMapping[str, int] = field(default_factory=dict)
+    unrounded: dict[relax.Var, relax.Var] = field(default_factory=dict)
     #: "model" for the main graph, "nested" within it, "definition" within one of ONNX's operators.
     level: str = "model"
 
@@ -88,7 +89,9 @@ class Walk:
 
     def _bind(self, proto: onnx.NodeProto) -> None:
         inputs = [self._value(name) if name else None for name in proto.input]
-        node = Node(self.builder, proto, self.opsets[""], inputs, self.weights, self.narrow)
+        node = Node(
+            self.builder, proto, self.opsets[""], inputs, self.weights, self.narrow, self.unrounded
+        )
         results = self._convert(node)
         if any(proto.output[len(results) :]):
             raise Error(f"only {len(results)} of its outputs can be computed.")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import onnx
+import tvm
 from tvm import relax
 
 from tvm_ext.frontends.onnx.ops import (
@@ -87,12 +88,13 @@ def convert(node: Node, stock: Callable[[Node], list[Value]]) -> list[Value]:
     name = name_of(node.proto)
     halves = [dtype_of(value) for value in node.inputs if _is_half(value)]
     if name in _IN_FLOAT32 and halves:
-        wide = [
-            node.builder.normalize(cast(x, "float32")) if _is_half(x) else x for x in node.inputs
-        ]
+        wide = [_widened(node, x) if x is not None and _is_half(x) else x for x in node.inputs]
         results = map(node.builder.normalize, convert(replace(node, inputs=wide), stock))
         narrows = _is_half(node.data) or dtype_of(node.data) != "float32"
-        return [cast(x, halves[0]) if narrows and dtype_of(x) == "float32" else x for x in results]
+        return [
+            _narrowed(node, x, halves[0]) if narrows and dtype_of(x) == "float32" else x
+            for x in results
+        ]
     found: Converted = folding.fold(node)
     if found is None and name in CONVERTERS:
         try:
@@ -107,6 +109,21 @@ def convert(node: Node, stock: Callable[[Node], list[Value]]) -> list[Value]:
         x.expr if isinstance(x, Array) else x
         for x in (found if isinstance(found, list) else [found])
     ]
+
+
+def _widened(node: Node, half: relax.Expr) -> relax.Expr:
+    """As in ONNX Runtime, a result that was worked out in float32 is handed on unrounded."""
+    if half in node.unrounded:
+        return node.unrounded[half]
+    return node.builder.normalize(cast(half, "float32"))
+
+
+def _narrowed(node: Node, wide: relax.Expr, dtype: str) -> relax.Expr:
+    if isinstance(wide, tvm.ir.GenericConst):
+        return cast(wide, dtype)
+    wide = wide if isinstance(wide, relax.Var) else node.builder.emit(wide)
+    node.unrounded[half := node.emit(cast(wide, dtype))] = wide
+    return half
 
 
 def _is_half(value: Value) -> bool:

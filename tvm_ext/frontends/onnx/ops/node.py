@@ -29,6 +29,8 @@ class Node:
     weights: Mapping[relax.Var, tvm.runtime.Tensor]
     #: The ONNX types of the tensors, by name, that are held in a wider one, such as int4 in int8.
     narrow: Mapping[str, int] = field(default_factory=dict)
+    #: For half floats that were worked out in float32, that result.
+    unrounded: dict[relax.Var, relax.Var] = field(default_factory=dict)
 
     @property
     def data(self) -> relax.Expr:
