@@ -94,8 +94,8 @@ def thread_count() -> int:
     """TVM_NUM_THREADS, or else every physical core that the affinity and the CPU quota allow."""
     asked = os.environ.get("TVM_NUM_THREADS", "").strip()
     if asked:
-        if not (asked.isascii() and asked.isdigit() and 1 <= int(asked) <= 4096):
-            raise Error(f"TVM_NUM_THREADS is {asked!r}.", "Set it to a number from 1 to 4096.")
+        if not (asked.isascii() and asked.isdigit() and len(asked) < 9 and 1 <= int(asked) <= 4096):
+            raise Error(f"TVM_NUM_THREADS is {asked[:20]!r}.", "Set it to a number from 1 to 4096.")
         return int(asked)
     # TVM falls back on OpenMP's setting, which job schedulers use to give a process its share.
     if shared := re.fullmatch(r"[1-9]\d{0,2}", os.environ.get("OMP_NUM_THREADS", "").strip()):

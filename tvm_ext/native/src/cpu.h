@@ -14,6 +14,8 @@
 #include <string>
 #include <vector>
 
+#include "thread_count.h"
+
 namespace tvm_ext {
 
 #if defined(__aarch64__)
@@ -76,39 +78,15 @@ inline std::set<std::string> CpuFeatures() {
 #error "TVM publishes its runtime for x86-64 and AArch64 only"
 #endif
 
-// The CPUs that the calling thread may use.
-inline std::vector<std::string> AllowedCpus() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {"0"};
-  std::vector<std::string> cpus;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(std::to_string(cpu));
-  }
-  return cpus;
-}
-
-// TVM_NUM_THREADS, or else one thread for each physical core within the affinity and the quota.
-inline size_t ThreadCount() {
-  const char* setting = std::getenv("TVM_NUM_THREADS");
-  if (int asked = setting ? std::atoi(setting) : 0; asked > 0) return std::min(asked, CPU_SETSIZE);
-  std::set<std::string> cores;
-  for (const std::string& id : AllowedCpus()) {
-    std::string siblings;
-    std::ifstream("/sys/devices/system/cpu/cpu" + id + "/topology/thread_siblings_list") >> siblings;
-    cores.insert(siblings.empty() ? id : siblings);
-  }
-  size_t quota, period;
-  bool limited = bool(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period);
-  return limited ? std::min(cores.size(), (quota + period - 1) / period) : cores.size();
-}
-
-// Gives the calling thread's pool of TVM's that many threads. Left alone, TVM takes half the CPUs
-// on x86 and only the big cores on ARM.
+// Gives the calling thread's pool of TVM's `ThreadCount` threads. Left alone, TVM takes half the
+// CPUs on x86 and only the big cores on ARM.
 inline void UseAllCores() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
   std::vector<tvm::ffi::String> cpus;
-  for (const std::string& id : AllowedCpus()) cpus.push_back(id);
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(std::to_string(cpu));
+  }
   size_t threads = ThreadCount();
   // TVM starts no more threads than the list has entries.
   while (cpus.size() < threads) cpus.push_back(cpus.front());

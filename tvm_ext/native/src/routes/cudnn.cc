@@ -48,7 +48,7 @@ struct Common {
 // The device's handle, on the stream that TVM is using.
 Handle OnStream(const Call& call) {
   DLDevice device = call.device();
-  Owned& handle = Entry(kept->common->handles, device.device_id);
+  Owned& handle = kept->common->handles[device.device_id];
   if (!handle.get()) {
     Handle made = nullptr;
     Check(lib().cudnnCreate(&made));
@@ -67,7 +67,7 @@ std::shared_ptr<void> Allocate(size_t bytes) {
 
 // Layers share the largest so far. Each keeps the one that it got: a CUDA graph holds its address.
 std::shared_ptr<void> Workspace(const Call& call, size_t bytes) {
-  auto& [size, memory] = Entry(kept->common->largest_workspace, call.device().device_id);
+  auto& [size, memory] = kept->common->largest_workspace[call.device().device_id];
   if (!memory || size < bytes) {
     size = bytes > kMostWorkspace / 8 ? bytes : std::max(bytes, 2 * size);
     memory = Allocate(size);

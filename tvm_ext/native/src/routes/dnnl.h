@@ -26,7 +26,9 @@ using Sizes = const int64_t*;
 // Debian adds the minor version to the name.
 inline std::vector<std::string> Sonames() {
   std::vector<std::string> names{"libdnnl.so.3"};
-  for (int minor = 30; minor >= 0; --minor) names.push_back("libdnnl.so.3." + Decimal(minor));
+  for (int minor = 30; minor >= 0; --minor) {
+    names.push_back("libdnnl.so.3." + std::to_string(minor));
+  }
   return names;
 }
 

@@ -87,7 +87,7 @@ struct Common {
 Handle OnStream(const Call& call) {
   DLDevice device = call.device();
   void* stream = TVMFFIEnvGetStream(device.device_type, device.device_id);
-  Owned& handle = Entry(kept->common->handles, {device.device_id, stream});
+  Owned& handle = kept->common->handles[{device.device_id, stream}];
   if (!handle.get()) {
     Handle made = nullptr;
     Check(lib().miopenCreateWithStream(&made, stream));

@@ -79,7 +79,7 @@ struct Gemm {
                                        in_a, k, b, in_b, n, 0, c, in_c, n, &queue, nullptr);
       if (status) {
         Fail(std::string(use_clblas ? "clBLAS" : "CLBlast") + " failed with status " +
-             Decimal(status) + ".");
+             std::to_string(status) + ".");
       }
     }
   }

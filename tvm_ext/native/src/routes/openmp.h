@@ -7,7 +7,8 @@
 #include <atomic>
 
 #include "dnnl.h"
-#include "thread_count.h"
+#include "../thread_count.h"
+#include "route.h"
 
 struct TaskGroup {
   void* barrier;

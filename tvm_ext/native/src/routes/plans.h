@@ -15,14 +15,6 @@ struct Plan {
 // Each route defines it: what its plans have in common, such as the library's handles.
 struct Common;
 
-// `map[key]`, whose own code holds a "unique" symbol.
-template <typename Map>
-typename Map::mapped_type& Entry(Map& map, const typename Map::key_type& key) {
-  auto found = map.find(key);
-  if (found == map.end()) found = map.emplace(key, typename Map::mapped_type()).first;
-  return found->second;
-}
-
 struct Kept {
   std::shared_ptr<Common> common;
   std::map<Key, std::unique_ptr<Plan>> plans;
@@ -49,7 +41,7 @@ Operation& PlanFor(const Call& call, Key key) {
   static char operation;
   key.push_back(reinterpret_cast<intptr_t>(&operation));
   if (!kept->common) kept->common.reset(new Shared);
-  std::unique_ptr<Plan>& plan = Entry(kept->plans, key);
+  std::unique_ptr<Plan>& plan = kept->plans[key];
   if (!plan) plan = std::make_unique<Operation>(call);
   return static_cast<Operation&>(*plan);
 }

@@ -25,13 +25,6 @@ using Key = std::vector<int64_t>;
 
 [[noreturn]] inline void Fail(const std::string& message) { throw std::runtime_error(message); }
 
-// std::to_string holds a "unique" symbol, with which the loader would never unload the model.
-inline std::string Decimal(int number) {
-  char text[16];
-  std::snprintf(text, sizeof text, "%d", number);
-  return text;
-}
-
 // A shared library: the file that `variable` names, or else the first of `sonames`.
 class Library {
  public:

@@ -4,10 +4,10 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <fstream>
 #include <set>
-
-#include "route.h"
+#include <string>
 
 namespace {
 
@@ -23,7 +23,7 @@ inline int ThreadCount() {
   std::set<std::string> cores;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
-    std::string folder = "/sys/devices/system/cpu/cpu" + Decimal(cpu), siblings;
+    std::string folder = "/sys/devices/system/cpu/cpu" + std::to_string(cpu), siblings;
     std::ifstream(folder + "/topology/thread_siblings_list") >> siblings;
     cores.insert(siblings.empty() ? folder : siblings);
   }
