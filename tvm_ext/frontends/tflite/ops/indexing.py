@@ -8,6 +8,7 @@ import numpy as np
 import tflite
 from flatbuffers import flexbuffers
 
+from tvm_ext.frontends import limits
 from tvm_ext.frontends.tflite.ops.operator import Converter, Operator
 from tvm_ext.ops import arithmetic, guards, indexing, padding, reductions, selection
 from tvm_ext.ops.array import Array, concat, constant, full, iota, where
@@ -127,6 +128,16 @@ def unique(op: Operator) -> list[Array]:
     return [values, inverse.astype(op.dtype(1))]
 
 
+def range_(op: Operator) -> Array:
+    """TVM's counts one too many where whole numbers fall."""
+    start, limit, step = (op.constant(number) for number in range(3))
+    if step == 0 or (limit - start) * step < 0:
+        raise Error(f"steps of {step} do not lead from {start} to {limit}.")
+    count = math.ceil((limit - start) / step)
+    limits.check_tensor("its result", [count])
+    return constant((start + np.arange(count) * step).astype(start.dtype))
+
+
 def _first(rows: Array, size: int) -> Array:
     """`rows`, cut or padded with zeros to `size`."""
     (length,) = static(rows.shape[:1])
@@ -186,6 +197,7 @@ def _columns(rows: Array) -> list[Array]:
 
 
 CONVERTERS: dict[str, Converter] = {
+    "RANGE": range_,
     "EMBEDDING_LOOKUP": lambda op: indexing.take(op.array(1), op.array(), 0, from_end=False),
     "GATHER": gather,
     "GATHER_ND": gather_nd,
