@@ -10,10 +10,15 @@ from tvm import tirx
 
 import tvm_ext
 from tvm_ext import cli
+from tvm_ext.kernels.kernel import Definition
 from tvm_ext.native import kernel_cache, pool
 from tvm_ext.support import progress
 
 X = graphs.random(*serving.SHAPE)
+
+
+def objects():
+    return [path for path in kernel_cache.entries() if path.name.startswith("kernel")]
 
 
 @pytest.fixture
@@ -37,8 +42,17 @@ def builds(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("open_batch", [False, True])
 def test_other_weights_compile_nothing(builds, open_batch):
-    assert builds(2, open_batch) == len(kernel_cache.entries()) > 1
+    assert builds(2, open_batch) == len(objects()) > 1
     assert (builds(2, open_batch), builds(7, open_batch)) == (0, 0)
+
+
+def test_nor_do_they_schedule_a_layer_until_our_code_changes(builds, monkeypatch):
+    builds()
+    monkeypatch.setattr(Definition, "scheduled", lambda *_: pytest.fail("It was scheduled."))
+    builds(7)
+    monkeypatch.setattr("tvm_ext.passes.kernels.package_stamp", lambda: "later")
+    with pytest.raises(pytest.fail.Exception):
+        builds()
 
 
 def test_another_target_has_its_own_kernels(builds):
@@ -47,7 +61,7 @@ def test_another_target_has_its_own_kernels(builds):
 
 def test_a_damaged_entry_is_compiled_again(builds):
     builds()
-    first, second, third = kernel_cache.entries()
+    first, second, third = objects()
     second.write_bytes(first.read_bytes())
     first.write_bytes(first.read_bytes()[:-9] + bytes([255] * 9))
     third.write_bytes(b"")
@@ -95,10 +109,10 @@ def test_the_least_recently_used_go_first(builds, monkeypatch):
 
 def test_the_command(builds, capsys):
     count = builds()
-    for arguments, left in (([], count), (["--clear"], 0)):
+    for arguments, left in (([], len(kernel_cache.entries())), (["--clear"], 0)):
         with pytest.raises(SystemExit, match="0"):
             cli.main(["cache", *arguments])
-        assert f"has {left} kernels" in capsys.readouterr().out
+        assert f"has {left} entries" in capsys.readouterr().out
     assert builds() == count
 
 

@@ -15,4 +15,4 @@ def cache(
         kernel_cache.trim(-1)
     sizes, limit = kernel_cache.entries().values(), kernel_cache.limit()
     room = f"the limit is {limit // 10**6} MB" if limit else "it is switched off"
-    print(f"{kernel_cache.folder()} has {len(sizes)} kernels in {sum(sizes) / 1e6:.1f} MB; {room}.")
+    print(f"{kernel_cache.folder()} has {len(sizes)} entries in {sum(sizes) / 1e6:.1f} MB; {room}.")

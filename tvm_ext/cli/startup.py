@@ -3,6 +3,7 @@
 A command that may need PyTorch is left to load it in TVM's order.
 """
 
+import gc
 import sys
 from pathlib import Path
 
@@ -19,4 +20,8 @@ def _is_command_without_torch(argv: list[str]) -> bool:
 
 
 if _is_command_without_torch(sys.orig_argv):
+    # What imports make is never garbage, so looking through it, now or at the exit, is a waste.
+    gc.disable()
     tvm_import.without_torch()
+    gc.freeze()
+    gc.enable()

@@ -1,5 +1,7 @@
 """The kernels of one module. Equal workloads share one, and every call is told as a layer."""
 
+import hashlib
+import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -14,10 +16,13 @@ from tvm_ext.kernels import overrides
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Definition, Kernel, Shaped, lower
 from tvm_ext.kernels.layer import Details, Layer
+from tvm_ext.kernels.registry import Schedule
+from tvm_ext.native import kernel_cache
 from tvm_ext.ops import origin
 from tvm_ext.passes.graph import Anchor
 from tvm_ext.support import progress
 from tvm_ext.support.errors import notice
+from tvm_ext.support.versions import package_stamp
 from tvm_ext.workloads import operands
 
 #: On a kernel that has no strategy but needs no generic schedule: its implementation's name.
@@ -72,7 +77,7 @@ class Kernels:
         )
         if key not in self._made:
             definition = kernel.define(arguments)
-            func = finished(definition.scheduled(replaced), kernel.cfg.hardware, definition.shapes)
+            func = _scheduled(definition, replaced)
             self._made[key] = definition, self.builder.add_func(func, anchor.name)
         definition, callee = self._made[key]
         device = "host" if anchor.on_host else self.target.kind.name
@@ -96,6 +101,23 @@ class Kernels:
         )
         self.by_function[callee.name_hint].append(layer)
         return callee
+
+
+def _scheduled(definition: Definition, replaced: Schedule | None) -> tirx.PrimFunc:
+    """`finished`, and from the cache if nothing but this package's own code makes it."""
+    kernel, key = definition.kernel, None
+    knobs = kernel.cfg.values()
+    if kernel.implementation.ships and not replaced:
+        facts = kernel.implementation.name, kernel.reads, kernel.writes, definition.shapes
+        text = repr([package_stamp(), kernel.workload, kernel.cfg.hardware, knobs, facts])
+        key = f"scheduled_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        if stored := kernel_cache.get(key):
+            return tvm.ir.load_json(zlib.decompress(stored).decode())
+    func = finished(definition.scheduled(replaced), kernel.cfg.hardware, definition.shapes)
+    # A knob that only the schedule defines would be missed on the next occasion.
+    if key and kernel.cfg.values() == knobs:
+        kernel_cache.put(key, zlib.compress(tvm.ir.save_json(func).encode(), 1))
+    return func
 
 
 def finished(

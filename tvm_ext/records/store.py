@@ -182,11 +182,13 @@ def in_force(machine: str) -> list[Store]:
             f"TVM_EXT_RECORDS is {setting!r}.",
             'It takes only "none". Give a log with --tuning-records, or as records=.',
         )
-    shipped = () if setting else _shipped(SHIPPED)
+    shipped = () if setting else _shipped(SHIPPED, machine)
     return [store for store in (*applied, *shipped) if store.covers(machine)]
 
 
 @functools.cache
-def _shipped(folder: Path) -> tuple[Store, ...]:
-    paths = sorted(folder.glob("*.jsonl"))
+def _shipped(folder: Path, machine: str) -> tuple[Store, ...]:
+    """Parsing takes a while, so a log that never names the hardware is passed over."""
+    name = json.dumps(json.loads(machine)["hardware"]["name"]).encode()
+    paths = [path for path in sorted(folder.glob("*.jsonl")) if name in path.read_bytes()]
     return tuple(Store(log.read(path), f"tuning_logs/{path.name}", True) for path in paths)
