@@ -72,7 +72,7 @@ def test_the_sweep_reaches_every_implementation(lanes):
     named = {n for path in sources for n in re.findall(r'"(\w+\.\w+)", \d', path.read_text())}
     reached = {
         implementation.name
-        for kind in sweep.CPU_KINDS
+        for kind in (*sweep.CPU_KINDS, *sweep.SEQUENCES)
         for implementation, _ in sweep.variants(sweep.draw(kind, lanes, 0), target_with(lanes))
     }
     assert len(named) > 10

@@ -5,14 +5,14 @@ import json
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support import kernels, templates
+from support import templates
 
 from tvm_ext import targets
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.records import versions
+from tvm_ext.workloads import reference
 
 GOLDEN = Path(__file__).parents[1] / "data" / "template_hashes.json"
 ADVICE = """The code of these templates has changed. If a knob now means something else, raise the
@@ -22,7 +22,7 @@ TVM_EXT_UPDATE_HASHES=1 to store the new hashes."""
 
 def lowered_hash(implementation, workload, target):
     kernel = Kernel(implementation, workload, Config(targets.hardware(target)))
-    arguments = kernel.numpy_arguments(kernels.random_inputs(workload, np.random.default_rng(0)))
+    arguments = kernel.numpy_arguments(reference.inputs(workload))
     return hashlib.sha256(kernel.define(arguments).lowered().script().encode()).hexdigest()[:12]
 
 

@@ -1,6 +1,7 @@
 """Runs one implementation on one workload, beside a float64 reference written in NumPy."""
 
 import itertools
+import math
 
 import numpy as np
 import tvm
@@ -132,6 +133,12 @@ def _epilogue(workload, x, operands, channel_shape):
                 x = x / (1 + np.exp(-x))
             case "hard_swish":
                 x = x * np.clip(x + 3, 0, 6) / 6
+            case "erf":
+                x = np.vectorize(math.erf)(x)
+            case "gelu":
+                x = x * np.vectorize(math.erfc)(-x / 2**0.5) / 2
+            case "gelu_tanh":
+                x = x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
             case "rsqrt":
                 x = x**-0.5
             case _:

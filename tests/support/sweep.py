@@ -8,7 +8,21 @@ import tvm_ext
 from tvm_ext import targets
 from tvm_ext.hardware.cpus import PRESETS
 from tvm_ext.kernels import registry
-from tvm_ext.workloads import Chain, Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
+from tvm_ext.workloads import (
+    Attention,
+    Chain,
+    Conv2D,
+    Dense,
+    Matmul,
+    Norm,
+    Pool2D,
+    Recurrent,
+    Relu,
+    Resize,
+    Softmax,
+    Step,
+)
+from tvm_ext.workloads.views import View
 
 EPILOGUES = [
     (),
@@ -23,6 +37,9 @@ EPILOGUES = [
 ]
 #: The other steps, each where it is defined. No rounding error in a sum can move a floor.
 MORE_EPILOGUES = [
+    (Step("bias"), Step("gelu")),
+    (Step("gelu_tanh"),),
+    (Step("erf"),),
     (Step("bias"), Step("tanh"), Step("multiply")),
     (Step("multiply"), Step("square"), Step("negative"), Step("exp"), Step("residual")),
     (Step("bias"), Step("clip", (1.0, 5.0)), Step("sqrt"), Step("log")),
@@ -206,6 +223,45 @@ def inverted_residual(rng, lanes):
     return _chain(rng, lanes, expands=True, projects=True)
 
 
+def matmul(rng, lanes):
+    rows, columns = (rng.choice([1, 2, 5, 13, 3 * lanes, 50]) for _ in range(2))
+    depth = rng.choice([1, 3, lanes, 37])
+    steps = rng.choice([(), (Step("residual"), Step("relu")), (Step("gelu"),)])
+    return Matmul((rng.randint(1, 3), rows, columns), depth, scale=0.5, epilogue=steps)
+
+
+def transposed_matmul(rng, lanes):
+    plain = replace(matmul(rng, lanes), depth=rng.choice([lanes, 3 * lanes + 1]))
+    right = View.plain(plain.shape[0], plain.shape[2], plain.depth)
+    return replace(plain, right_view=right._replace(row=1, column=plain.depth))
+
+
+def attention(rng, lanes):
+    queries, keys = rng.choice([lanes, lanes + 1, 41]), rng.choice([1, 7, 50, 301])
+    depth, value_depth = _pair(rng, 1, 5, 16, 19)
+    mask, zeroed = rng.choice(["", "add", "keep", "hide"]), rng.choice(["empty", "nan", "given"])
+    options = (depth**-0.5, mask, -1e4, rng.choice([None, 0, 9]), rng.choice(["", zeroed]))
+    return Attention(rng.randint(1, 3), queries, keys, depth, value_depth, *options)
+
+
+def norm(rng, lanes):
+    shape = (rng.randint(1, 9), rng.choice([2, lanes - 1, lanes, 17 * lanes + 3, 9001]))
+    return Norm(shape, centred=rng.random() < 0.7, epilogue=rng.choice(EPILOGUES))
+
+
+def channel_norm(rng, lanes):
+    shape = (rng.randint(1, 2), _channels(rng, lanes), rng.randint(1, 5), rng.randint(1, 7))
+    return Norm(shape, channels=True, epilogue=rng.choice(EPILOGUES))
+
+
+def recurrent(rng, lanes):
+    sizes = rng.randint(1, 6), rng.choice([1, 2, 7]), _channels(rng, lanes)
+    return Recurrent(
+        *sizes, rng.choice(["lstm", "lstm", "gru", "tanh", "relu"]), rng.random() < 0.5
+    )
+
+
+SEQUENCES = [matmul, transposed_matmul, attention, norm, channel_norm, recurrent]
 CHAINS = [expand_depthwise, depthwise_project, inverted_residual]
 KINDS = [
     *(general, first_layer, pointwise, three_by_three, five_by_five, depthwise, grouped),

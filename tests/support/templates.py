@@ -27,7 +27,8 @@ def forms(label, seeds=40):
     target, found = TARGETS[label](), {}
     lanes = tvm_ext.targets.hardware(target).lanes
     for seed in range(seeds):
-        for kind in sweep.CPU_KINDS if target.kind.name == "llvm" else sweep.KINDS:
+        on_cpu = target.kind.name == "llvm"
+        for kind in [*sweep.CPU_KINDS, *sweep.SEQUENCES] if on_cpu else sweep.KINDS:
             workload = sweep.draw(kind, lanes, seed)
             if isinstance(workload, workloads.Chain) and label == "dnnl":
                 continue

@@ -25,7 +25,9 @@ def parse_input_shapes(text: str) -> dict[str, tuple[int, ...]]:
             raise Error(f"Cannot read the input shapes at {text[position:]!r}.", remedy)
         name, sizes = entry["name"], entry["sizes"].replace(",", " ").split()
         if not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", size) for size in sizes):
-            raise Error(f"The sizes of {name!r} must be positive, and of at most 18 digits.", remedy)
+            raise Error(
+                f"The sizes of {name!r} must be positive, and of at most 18 digits.", remedy
+            )
         if name in shapes:
             raise Error(f"The input shapes name {name!r} twice.", remedy)
         shapes[name] = tuple(map(int, sizes))

@@ -10,6 +10,7 @@ from tvm import relax, tirx
 from tvm_ext.ops import guards, serial
 from tvm_ext.ops.array import Array, Operand, broadcast_shape, call, full, pointwise, where
 from tvm_ext.support import scalar
+from tvm_ext.support.code import Code, Ref
 
 Unary = Callable[[Array], Array]
 
@@ -178,9 +179,7 @@ def power(base: Array, exponent: Array) -> Array:
     return result.reshape(*shape)
 
 
-def _by_squaring(
-    code: serial.Code, base: serial.Ref, exponent: serial.Ref, out: serial.Ref
-) -> None:
+def _by_squaring(code: Code, base: Ref, exponent: Ref, out: Ref) -> None:
     square = code.scratch([1], out.dtype)
     with code.loop(out.shape[0]) as at:
         square[0] = base[at]

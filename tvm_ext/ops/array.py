@@ -15,9 +15,10 @@ import tvm
 from numpy.typing import ArrayLike
 from tvm import relax, te, tirx
 
-from tvm_ext.ops import tensors
+from tvm_ext.ops import origin, tensors
 from tvm_ext.ops.tensors import NotStatic, static
 from tvm_ext.support.errors import Error
+from tvm_ext.workloads import Workload
 
 #: A size that is known, or an expression for one that is not.
 Size: TypeAlias = "int | tirx.Expr"
@@ -301,6 +302,14 @@ def kernels(
     if isinstance(result.ty, relax.TupleType):
         return [Array(relax.TupleGetItem(result, at)) for at in range(len(result.ty.fields))]
     return [Array(result)]
+
+
+def note_workload(result: Array, workload: Workload) -> None:
+    """Say that the kernel behind one of several results computes `workload`."""
+    builder = site.get().builder
+    if not result.is_constant:  # An empty one is.
+        results = builder.lookup_binding(result.expr).tuple_value
+        origin.record_workload(builder, builder.lookup_binding(results), workload)
 
 
 def compute(

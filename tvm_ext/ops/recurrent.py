@@ -10,9 +10,10 @@ from typing import Protocol
 from tvm import tirx
 
 from tvm_ext.ops import guards, serial
-from tvm_ext.ops.array import Array, full
-from tvm_ext.ops.serial import Code, Ref
-from tvm_ext.support.scalar import number
+from tvm_ext.ops.array import Array, note_workload
+from tvm_ext.support.code import Code, Ref
+from tvm_ext.support.scalar import number, relu
+from tvm_ext.workloads import Recurrent
 
 #: A function of one element. A vector is one too, of its index.
 Function = Callable[[tirx.Expr], tirx.Expr]
@@ -145,6 +146,16 @@ def _standardize(code: Code, values: Ref) -> None:
         values[at] = values[at] / tirx.sqrt(moments[1] + tirx.const(1e-8, values.dtype))
 
 
+#: The cells that are the workload `Recurrent`, by its names for them.
+USUAL: dict[str, Cell] = {
+    "lstm": Lstm(tirx.sigmoid, tirx.tanh, tirx.tanh),
+    "gru": Gru(tirx.sigmoid, tirx.tanh, reset_after_product=True),
+    "tanh": Plain(tirx.tanh),
+    "relu": Plain(relu),
+}
+_USUAL_WEIGHTS = {"recurrent", "gates", "new", "new_bias"}
+
+
 def run(
     cell: Cell,
     projected: Array,
@@ -159,21 +170,24 @@ def run(
     `projected` is [time, batch, parts]. Steps past a sequence's length give zeros.
     """
     steps, batch, _ = projected.shape
-    if lengths is None:
-        lengths = full([batch], steps, "int64")
+    counts = [] if lengths is None else [guards.positions(lengths, steps + 1, from_end=False)]
 
-    def write(code: Code, given: Ref, counts: Ref, *refs: Ref) -> None:
+    def write(code: Code, given: Ref, *refs: Ref) -> None:
         starts, rest = refs[: len(initial)], refs[len(initial) :]
-        named, (outputs, *finals) = dict(zip(weights, rest, strict=False)), rest[len(weights) :]
+        named, (outputs, *finals) = (
+            dict(zip(weights, rest, strict=False)),
+            refs[-len(initial) - 1 :],
+        )
         with code.loop(given.shape[1]) as row:
+            count = rest[len(weights)][row] if counts else given.shape[0]
             states = [code.scratch(start.shape[1:], start.dtype) for start in starts]
             for state, start in zip(states, starts, strict=True):
                 with code.loop(state.shape[0]) as at:
                     state[at] = start[row, at]
             with code.loop(given.shape[0]) as time, code.loop(outputs.shape[2]) as at:
                 outputs[time, row, at] = 0
-            with code.loop(counts[row]) as step:
-                time = counts[row] - 1 - step if backwards else step
+            with code.loop(count) as step:
+                time = count - 1 - step if backwards else step
                 cell.step(code, lambda at: given[time, row, at], states, named)
                 with code.loop(outputs.shape[2]) as at:
                     outputs[time, row, at] = states[0][at]
@@ -181,8 +195,13 @@ def run(
                 with code.loop(state.shape[0]) as at:
                     final[row, at] = state[at]
 
-    counts = guards.positions(lengths, steps + 1, from_end=False)
-    shapes = [(steps, batch, initial[0].shape[1]), *(state.shape for state in initial)]
+    size = initial[0].shape[1]
+    shapes = [(steps, batch, size), *(state.shape for state in initial)]
     outputs = [(shape, projected.dtype) for shape in shapes]
-    inputs = [projected, counts, *initial, *weights.values()]
-    return serial.kernel(type(cell).__name__.lower(), write, inputs, outputs)
+    inputs = [projected, *initial, *weights.values(), *counts]
+    results = serial.kernel(type(cell).__name__.lower(), write, inputs, outputs)
+    usual = next((name for name, each in USUAL.items() if each == cell), None)
+    is_fixed = all(isinstance(each, int) for each in shapes[0])
+    if usual and is_fixed and not counts and not set(weights) - _USUAL_WEIGHTS:
+        note_workload(results[0], Recurrent(steps, batch, size, usual, backwards))
+    return results

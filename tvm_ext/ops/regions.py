@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_ext.ops import guards, serial
 from tvm_ext.ops.array import Array
-from tvm_ext.ops.serial import Code, Ref
+from tvm_ext.support.code import Code, Ref
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from tvm import relax, tirx
 from tvm_ext.ops import arithmetic, indexing, reductions, serial
 from tvm_ext.ops.array import Array, compute, concat, constant, full, iota, site, stack
 from tvm_ext.ops.tensors import static
+from tvm_ext.support.code import Code, Ref
 
 
 def sizes_of(values: Array) -> list[tirx.Var]:
@@ -100,7 +101,7 @@ def suppress(
     return serial.kernel("suppress", functools.partial(_suppress, at_overlap), inputs, outputs)
 
 
-def _suppress(at_overlap: bool, code: serial.Code, *refs: serial.Ref) -> None:
+def _suppress(at_overlap: bool, code: Code, *refs: Ref) -> None:
     low, high, scores, ranking, limit, overlap, floor, rows, count = refs
     first, clear = code.scratch([1], "int64"), code.scratch([1], "int32")
     zero = tirx.const(0, low.dtype)

@@ -31,6 +31,10 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "power": np.power,
     **{kind.operator: kind.reference for kind in KINDS.values() if kind.operator},
 }
+#: Each GELU, by the curve that it is spelt with.
+_GELUS = {"erf": "gelu", "tanh": "gelu_tanh"}
+_SMOOTH = ("add", "subtract", "multiply", "divide", "power", "square", *_GELUS)
+_LONGEST_SPELLING = 10
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
@@ -89,7 +93,8 @@ def elementwise(name: str, *inputs: Value) -> Value:
     """One of `ELEMENTWISE`, with broadcasting."""
     if all(each.array is not None for each in inputs):
         with np.errstate(all="ignore"):
-            return constant(ELEMENTWISE[name](*(each.array for each in inputs)))
+            result = ELEMENTWISE[name](*(each.array for each in inputs))
+        return constant(np.asarray(result, inputs[0].dtype))
     shape = np.broadcast_shapes(*(each.shape for each in inputs))
     if len(shape) == 4 and any(map(is_nhwc, inputs)):
         return in_nchw(inputs, lambda *turned: elementwise(name, *turned))
@@ -154,14 +159,18 @@ def _step_of(value: Value, kind: str) -> Step | None:
 def _activation(name: str, value: Value) -> Value | None:
     """The activation that `value` is, or spells out in arithmetic."""
     inputs = value.inputs
-    if name in ("sigmoid", "nn.silu"):
+    if name in ("sigmoid", "nn.silu", "nn.gelu", "nn.gelu_tanh"):
         return step(name.removeprefix("nn."), inputs[0])
     bound = scalar(inputs[-1])
     if name in ("maximum", "minimum") and bound is not None and not math.isnan(bound):
         limits = (bound, math.inf) if name == "maximum" else (-math.inf, bound)
         return step("clip", inputs[0], *limits)
     base, scale, shift = _affine(value)
-    if _step_of(base, "hard_swish") and shift == 0 and _close(scale, 1):
+    if (
+        any(_step_of(base, kind) for kind in ("hard_swish", *_GELUS.values()))
+        and shift == 0
+        and _close(scale, 1)
+    ):
         return base
     if name != "multiply":
         return None
@@ -171,6 +180,8 @@ def _activation(name: str, value: Value) -> Value | None:
         if (gain := _hard_sigmoid_gain(gate, x)) is not None:
             swish = step("hard_swish", x)
             return elementwise("multiply", swish, constant(np.float32(gain)))
+        if gelu := _gelu(value, x, gate):
+            return gelu
     return None
 
 
@@ -186,6 +197,31 @@ def _affine(value: Value) -> tuple[Value, float, float]:
             break
         value = value.inputs[0]
     return value, scale, shift
+
+
+def _gelu(product: Value, x: Value, gate: Value) -> Value | None:
+    """A multiple of a GELU, however it is spelt: the product is tried on some numbers."""
+    curve = _affine(gate)[0].op
+    if not isinstance(curve, Elementwise) or curve.name not in _GELUS:
+        return None
+    kind, samples = _GELUS[curve.name], np.linspace(-5.1, 6, 23)
+    for source in (x, _affine(x)[0]):
+        if (found := _tried(product, source, samples, _LONGEST_SPELLING)) is not None:
+            gain, wanted = found[-1] / samples[-1], KINDS[kind].reference(samples)
+            if np.allclose(found, gain * wanted, 0, 1e-6 * abs(gain)):
+                return elementwise("multiply", step(kind, source), constant(np.float32(gain)))
+    return None
+
+
+def _tried(value: Value, source: Value, samples: np.ndarray, depth: int) -> np.ndarray | None:
+    """`value` where `source` is `samples`, if it is a smooth function of nothing else."""
+    if value is source or (number := scalar(value)) is not None:
+        return samples if value is source else np.full_like(samples, number)
+    if not depth or not isinstance(value.op, Elementwise) or value.op.name not in _SMOOTH:
+        return None
+    given = [_tried(each, source, samples, depth - 1) for each in value.inputs]
+    with np.errstate(all="ignore"):
+        return None if any(each is None for each in given) else ELEMENTWISE[value.op.name](*given)
 
 
 def _hard_sigmoid_gain(gate: Value, x: Value) -> float | None:

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from tvm import relax
 
 from tvm_ext.kernels.registry import Implementation
+from tvm_ext.support.relax_utils import op_name
 from tvm_ext.workloads import Step, Workload
 from tvm_ext.workloads.base import Shape
 
@@ -35,6 +36,8 @@ class Opaque:
 
     binding: relax.Binding
     free_vars: tuple[relax.Var, ...]
+    #: For a call, the values of its arguments that are tensors, constants included.
+    arguments: tuple["Value", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,12 @@ def constant(array: npt.ArrayLike) -> Value:
     """A constant value."""
     array = np.asarray(array)
     return Value(Constant(array), [], array.shape, str(array.dtype))
+
+
+def called(value: Value, name: str) -> list[Value] | None:
+    """Its tensors, if `value` is an opaque call of the Relax operator `name`."""
+    is_call = isinstance(value.op, Opaque) and op_name(value.op.binding.value) == f"relax.{name}"
+    return list(value.op.arguments) if isinstance(value.op, Opaque) and is_call else None
 
 
 def in_order(roots: list[Value]) -> list[Value]:

@@ -77,7 +77,11 @@ class _Lifter:
         value = self._understand(expr, result) if ordinary else None
         if value is None or (value.is_tensor, value.shape) != (result.is_tensor, result.shape):
             free = tuple(relax.analysis.free_vars(expr))
-            value = _described(Opaque(binding, free), list(map(self._of, free)), var.ty)
+            given = (
+                arg for arg in getattr(expr, "args", ()) if isinstance(arg.ty, relax.TensorType)
+            )
+            opaque = Opaque(binding, free, tuple(map(self._of, given)) if op_name(expr) else ())
+            value = _described(opaque, list(map(self._of, free)), var.ty)
             calls_out = isinstance(expr, relax.Call) and "packed" in (op_name(expr) or "packed")
             if not ordinary or calls_out:
                 self.kept.append(value)

@@ -13,11 +13,11 @@ from typing import SupportsInt, TypeVar
 import numpy as np
 from tvm import relax
 
-from tvm_ext.passes import algebra
+from tvm_ext.passes import algebra, viewing
 from tvm_ext.passes.anchors import Anchors, NotApplicableError, recognises
 from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 from tvm_ext.support.relax_utils import static_shape
-from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Workload
+from tvm_ext.workloads import Conv2D, Dense, Matmul, Pool2D, Relu, Resize, Workload
 from tvm_ext.workloads.base import Shape
 
 _Item = TypeVar("_Item")
@@ -122,10 +122,18 @@ def _conv2d_transpose(
 
 @recognises("relax.matmul")
 def _matmul(anchors: Anchors, call: relax.Call, data: Value, weight: Value) -> Value | None:
-    if len(weight.shape) != 2:
-        return None
-    dense = Dense(data.shape, weight.shape[1])
-    return anchors.layer(dense, data, algebra.transpose(weight, (1, 0)))
+    if len(weight.shape) == 2:
+        dense = Dense(data.shape, weight.shape[1])
+        return anchors.layer(dense, data, algebra.transpose(weight, (1, 0)))
+    # A vector is a matrix of one row on the left, and of one column on the right.
+    left = algebra.with_rank(data, max(len(data.shape), 2))
+    right = weight if len(weight.shape) > 1 else algebra.reshape(weight, (*weight.shape, 1))
+    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    sides = [viewing.see(each, stack, scales=True) for each in (left, right)]
+    shape, views = (*stack, left.shape[-2], right.shape[-1]), [each.view for each in sides]
+    matmul = Matmul(shape, left.shape[-1], views[0], views[1], sides[0].scale * sides[1].scale)
+    product = anchors.layer(matmul, *(each.base for each in sides))
+    return algebra.reshape(product, _ints(call.ty.shape.values))
 
 
 def _pooling(

@@ -1,5 +1,6 @@
 """The elementwise steps that can follow a layer within its kernel. One row adds a step."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -39,6 +40,12 @@ def _sloped_array(x: np.ndarray, slope: np.ndarray | float) -> np.ndarray:
     return np.where(x < 0, x * slope, x)
 
 
+_erf_array = np.vectorize(math.erf, [float])
+_ROOT_HALF = math.sqrt(0.5)
+#: The tanh form of GELU is x * sigmoid(x * (a + b * x * x)).
+_LINEAR, _CUBIC = (2 * math.sqrt(2 / math.pi) * each for each in (1, 0.044715))
+
+
 KINDS = {
     "bias": Kind(lambda x, y: x + y, np.add, "add", CHANNEL),
     "scale": Kind(lambda x, y: x * y, np.multiply, "multiply", CHANNEL),
@@ -67,6 +74,19 @@ KINDS = {
     "exp": Kind(tirx.exp, np.exp, "exp", growth=_EXPONENTIAL),
     "log": Kind(tirx.log, np.log, "log"),
     "tanh": Kind(tirx.tanh, np.tanh, "tanh", growth=_EXPONENTIAL),
+    "erf": Kind(tirx.erf, _erf_array, "erf", growth=_EXPONENTIAL),
+    "gelu": Kind(
+        lambda x: x * number(0.5, x) * (tirx.erf(x * number(_ROOT_HALF, x)) + number(1, x)),
+        lambda x: x / 2 * (1 + _erf_array(x * _ROOT_HALF)),
+        "nn.gelu",
+        growth=_EXPONENTIAL,
+    ),
+    "gelu_tanh": Kind(
+        lambda x: x * tirx.sigmoid(x * (x * x * number(_CUBIC, x) + number(_LINEAR, x))),
+        lambda x: x / 2 * (1 + np.tanh(x * (_LINEAR + _CUBIC * x * x) / 2)),
+        "nn.gelu_tanh",
+        growth=2 * _EXPONENTIAL,
+    ),
     "floor": Kind(tirx.floor, np.floor, "floor"),
     "ceil": Kind(tirx.ceil, np.ceil, "ceil"),
 }

@@ -40,7 +40,7 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
     first: list[_Rewrite] = [(tirx.For, functools.partial(prefetching.rewrite, func.params))]
     rewrites: list[_Rewrite] = [(tirx.For, borders.rewrite), (tirx.AllocBuffer, _on_stack)]
     if not _has_emulated_floats(func):
-        first.append((tirx.Mul, _divide_by_sigmoids_denominator))
+        first += [(tirx.Mul, _divide_by_sigmoids_denominator), (tirx.Add, _one_plus_erf)]
         rewrites.append((tvm.ir.Call, _inline_math))
     body = structural_map(func.body, first)
     body = structural_map(structural_map(body, rewrites), (tirx.BufferStore, bindings.hoist))
@@ -66,6 +66,13 @@ def _divide_by_sigmoids_denominator(product: tirx.Mul) -> Expr:
     if op_name(gate) != "tirx.sigmoid" or str(gate.ty.dtype) != "float32":
         return product
     return vector_math.over_one_plus_exp(product.a, gate.args[0])
+
+
+def _one_plus_erf(total: tirx.Add) -> Expr:
+    is_one = isinstance(total.b, tirx.FloatImm) and total.b.value == 1
+    if not is_one or op_name(total.a) != "tirx.erf" or str(total.ty.dtype) != "float32":
+        return total
+    return vector_math.one_plus_erf(total.a.args[0])
 
 
 def _on_stack(allocation: tirx.AllocBuffer) -> tirx.Stmt:

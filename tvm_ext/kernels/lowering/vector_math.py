@@ -23,6 +23,16 @@ def _series(degree: int) -> list[float]:
     return [float(c) for c in np.polyfit(nodes, np.expm1(nodes) / nodes, degree - 1)]
 
 
+def _log_erfc(degree: int) -> list[float]:
+    """q, highest power first, such that erfc(z) = 2^(z * q(z)), fitted for the error of erfc."""
+    nodes = np.linspace(0.01, _ERF_IS_ONE, 200)
+    tails = np.array(list(map(math.erfc, nodes)))
+    weights = nodes * (tails + 1e-5)
+    return [float(c) for c in np.polyfit(nodes, np.log2(tails) / nodes, degree - 1, w=weights)]
+
+
+_ERF_IS_ONE = 4.0
+_LOG_ERFC = _log_erfc(7)
 _EXP = _series(5)
 _EXP2 = [c * math.log(2) ** (len(_EXP) - index) for index, c in enumerate(_EXP)]
 
@@ -58,9 +68,9 @@ def _scaled_exp(x: Expr, shift: int) -> Expr:
     return _let(rounded - _ROUNDER_BITS, with_power)
 
 
-def _polynomial(series: list[float], r: Expr) -> Expr:
+def _polynomial(series: list[float], r: Expr, constant: float = 1) -> Expr:
     value = _real(series[0])
-    for coefficient in [*series[1:], 1.0]:
+    for coefficient in [*series[1:], constant]:
         value = value * r + _real(coefficient)
     return value
 
@@ -131,4 +141,41 @@ def tanh(value: Expr) -> Expr:
     return _let(value, of)
 
 
-REPLACEMENTS = {"tirx.exp": exp, "tirx.sigmoid": sigmoid, "tirx.tanh": tanh}
+def _tail(z: Expr) -> Expr:
+    """erfc(|z|), within 2e-7, as a power of 2. `z` is a variable."""
+    rounder = _real(_ROUNDER + 127)
+
+    def with_sum(power: Expr, rounded: Expr) -> Expr:
+        scale = tirx.reinterpret("float32", tirx.shift_left(tirx.reinterpret("int32", rounded), 23))
+        return _let(power + (rounder - rounded), lambda f: _polynomial(_EXP2, f)) * scale
+
+    def of(size: Expr) -> Expr:
+        power = _polynomial(_LOG_ERFC, size, 0)
+        tail = _let(power, lambda p: _let(p + rounder, lambda rounded: with_sum(p, rounded)))
+        return tirx.Select(size > _real(_ERF_IS_ONE), _real(0), tail)
+
+    return _let(tirx.abs(z), of)
+
+
+def one_plus_erf(value: Expr) -> Expr:
+    """As in a GELU, where no digits of a small erf count."""
+
+    def of(z: Expr) -> Expr:
+        return _let(_tail(z), lambda tail: tirx.Select(z < _real(0), tail, _real(2) - tail))
+
+    return _let(value, of)
+
+
+def erf(value: Expr) -> Expr:
+    """1 - erfc, but near zero, where that cancels, its Taylor series."""
+    series = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5, 0, -1)]
+
+    def of(z: Expr) -> Expr:
+        near = _let(z * z, lambda s: _polynomial(series, s)) * z * _real(2 / math.sqrt(math.pi))
+        far = _let(_real(1) - _tail(z), lambda size: tirx.Select(z < _real(0), -size, size))
+        return tirx.Select(tirx.abs(z) < _real(0.4), near, far)
+
+    return _let(value, of)
+
+
+REPLACEMENTS = {"tirx.erf": erf, "tirx.exp": exp, "tirx.sigmoid": sigmoid, "tirx.tanh": tanh}

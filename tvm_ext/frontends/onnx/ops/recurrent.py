@@ -39,7 +39,7 @@ def _activations(node: Node, directions: int) -> Iterator[Function]:
             raise Error(f"its activation {name!r} is not one of ONNX's.")
         function, defaults = _ACTIVATIONS[name.lower()]
         settings = [next(values, usual) for values, usual in zip(given, defaults, strict=False)]
-        yield functools.partial(_applied, function, settings)
+        yield functools.partial(_applied, function, settings) if settings else function
 
 
 def _applied(function: Callable[..., tirx.Expr], settings: list[float], x: tirx.Expr) -> tirx.Expr:

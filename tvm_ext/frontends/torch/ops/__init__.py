@@ -6,13 +6,14 @@ from collections.abc import Collection
 import torch
 from torch.export import ExportedProgram
 
-from tvm_ext.frontends.torch.ops import elementwise, movement, reductions, windows
+from tvm_ext.frontends.torch.ops import elementwise, movement, recurrent, reductions, windows
 from tvm_ext.frontends.torch.ops.call import Rule
 from tvm_ext.support.errors import Error
 
 RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **movement.RULES,
+    **recurrent.RULES,
     **reductions.RULES,
     **windows.RULES,
 }
@@ -28,6 +29,7 @@ _KEPT_WHOLE = (
     "silu",
     "leaky_relu",
     "linalg_vector_norm",
+    *(f"{name}.input" for name in recurrent.RULES),
 )
 #: Their decompositions differ from PyTorch's own kernels. So they are folded, or else refused.
 _MISDECOMPOSED = ("linspace.",)
