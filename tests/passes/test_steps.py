@@ -1,5 +1,6 @@
 """The steps that release cb4f470 lacked: they fuse, and its records still apply."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,13 @@ from tvm_ext.workloads.epilogue import ALL_STEPS, FIRST_STEPS
 op, nn = relax.op, relax.op.nn
 HOST, SHAPE = tvm_ext.target("host"), (1, 16, 6, 6)
 UNARY = sorted(ALL_STEPS - FIRST_STEPS - {"multiply"})
+erf = np.vectorize(math.erf)
+NOT_IN_NUMPY = {
+    "erf": erf,
+    "gelu": lambda x: x * (1 + erf(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
 
 
 def anchors(mod, target=HOST):
@@ -30,15 +38,21 @@ def anchors(mod, target=HOST):
 def test_unary_operators_fuse_and_keep_special_values(target):
     def body(x):
         ones = relax.const(np.ones((1, 1, 1, 1), "float32"))
-        return relax.Tuple([emit(getattr(op, name)(nn.conv2d(x, ones))) for name in UNARY])
+        return relax.Tuple(
+            [
+                emit(getattr(nn if "gelu" in name else op, name)(nn.conv2d(x, ones)))
+                for name in UNARY
+            ]
+        )
 
     x = np.float32([np.nan, np.inf, -np.inf, 0, -2.5, -1e-3, 0.3, 1, 7.5, 80]).reshape(1, 1, 2, 5)
     model = tvm_ext.compile(module(body, x=x.shape), target)
     assert [graphs.steps(it) for it in model.layers if it.workload] == [[name] for name in UNARY]
     for name, out in zip(UNARY, model.run(x), strict=True):
         with np.errstate(all="ignore"):
-            expected = 1 / np.sqrt(x) if name == "rsqrt" else getattr(np, name)(x)
-        np.testing.assert_allclose(out, expected, rtol=2e-6, err_msg=name)
+            expected = (NOT_IN_NUMPY.get(name) or getattr(np, name))(x.astype("float64"))
+        # A GELU's negative side is a difference from 1, whose rounding it keeps.
+        np.testing.assert_allclose(out, expected, 2e-6, 3e-7 * ("gelu" in name), err_msg=name)
 
 
 @pytest.mark.parametrize(
