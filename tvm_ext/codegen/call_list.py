@@ -9,13 +9,11 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm_ffi import structural_equal
 
+from tvm_ext._tvm import stack
 from tvm_ext.kernels.lowering.tir import find
 from tvm_ext.passes import vm
 from tvm_ext.runtime.calls import ALIGNMENT
 from tvm_ext.support.relax_utils import bindings, is_static, op_name, static_shape
-
-#: TVM keeps a smaller buffer on the stack.
-_LEAST_SCRATCH = 1024
 
 
 @dataclass(eq=False)
@@ -200,7 +198,7 @@ def _scratch_bytes(statement: tirx.Stmt) -> int:
     if not isinstance(statement, tirx.AllocBuffer) or not _is_fixed(buffer := statement.buffer):
         return 0
     size = _bytes(buffer.ty.shape, buffer.ty.dtype)
-    return size if size >= _LEAST_SCRATCH else 0
+    return size if size >= stack.TVM_LIMIT else 0
 
 
 def _is_fixed(buffer: tirx.Var) -> bool:

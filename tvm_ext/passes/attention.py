@@ -12,7 +12,7 @@ import numpy as np
 from tvm.target import Target
 
 from tvm_ext.kernels import overrides, registry
-from tvm_ext.passes import algebra, graph, viewing
+from tvm_ext.passes import graph, viewing
 from tvm_ext.passes.anchors import Anchors, NotApplicableError
 from tvm_ext.passes.graph import Anchor, Elementwise, Reshape, Transpose, Users, Value, called
 from tvm_ext.workloads import Attention, Matmul, Softmax
@@ -43,10 +43,9 @@ class _Match:
         self.attention = replace(self.attention, **fields)  # type: ignore[arg-type]
 
     def broadcast(self, name: str, tensor: Value, scores: Value) -> None:
-        while given := called(tensor, "broadcast_to"):
-            tensor = given[0]
-        flat = algebra.reshape(tensor, [math.prod(tensor.shape)])
-        self.tensors[name] = flat, viewing.broadcast(tensor.shape, scores.shape[:-2])
+        tensor = _unbroadcast(tensor)
+        view = viewing.broadcast(tensor.shape, scores.shape[:-2])
+        self.tensors[name] = viewing.flat(tensor), view
 
 
 def join(roots: list[Value], anchors: Anchors, target: Target) -> None:
@@ -113,10 +112,15 @@ def _is_plain(view: View, shape: tuple[int, int, int]) -> bool:
     return view.size == plain.size and np.array_equal(view.at(*probes), plain.at(*probes))
 
 
-def _is_all(value: Value, number: float) -> bool:
+def _unbroadcast(value: Value) -> Value:
     while given := called(value, "broadcast_to"):
         value = given[0]
-    return value.array is not None and bool((value.array == number).all())
+    return value
+
+
+def _is_all(value: Value, number: float) -> bool:
+    array = _unbroadcast(value).array
+    return array is not None and bool((array == number).all())
 
 
 def _unguarded(match: _Match, weights: Value) -> Value:

@@ -129,7 +129,7 @@ def _matmul(anchors: Anchors, call: relax.Call, data: Value, weight: Value) -> V
     left = algebra.with_rank(data, max(len(data.shape), 2))
     right = weight if len(weight.shape) > 1 else algebra.reshape(weight, (*weight.shape, 1))
     stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    sides = [viewing.see(each, stack, scales=True) for each in (left, right)]
+    sides = [viewing.see(each, stack) for each in (left, right)]
     shape, views = (*stack, left.shape[-2], right.shape[-1]), [each.view for each in sides]
     matmul = Matmul(shape, left.shape[-1], views[0], views[1], sides[0].scale * sides[1].scale)
     product = anchors.layer(matmul, *(each.base for each in sides))

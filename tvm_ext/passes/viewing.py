@@ -29,9 +29,9 @@ class Seen(NamedTuple):
     scale: float
 
 
-def see(value: Value, stack: Shape, scales: bool = False) -> Seen:
-    """`value` as matrices that are broadcast to a `stack` of them. `scales` allows a factor."""
-    chain = list(itertools.islice(_chain(value, scales), _LONGEST_CHAIN))
+def see(value: Value, stack: Shape) -> Seen:
+    """`value` as matrices that are broadcast to a `stack` of them."""
+    chain = list(itertools.islice(_chain(value), _LONGEST_CHAIN))
     for length in range(len(chain), 0, -1):
         base = chain[length - 1][0]
         places = np.arange(math.prod(base.shape), dtype=np.int32).reshape(base.shape)
@@ -39,8 +39,8 @@ def see(value: Value, stack: Shape, scales: bool = False) -> Seen:
             places = move(places)
         if view := evenly_spaced(places, math.prod(base.shape), stack):
             scale = math.prod(factor for _, _, factor in chain[:length])
-            return Seen(_flat(base), view, scale)
-    return Seen(_flat(value), broadcast(value.shape, stack), 1.0)
+            return Seen(flat(base), view, scale)
+    return Seen(flat(value), broadcast(value.shape, stack), 1.0)
 
 
 def broadcast(shape: Shape, stack: Shape) -> View:
@@ -77,14 +77,14 @@ def _digits(starts: np.ndarray) -> tuple[tuple[int, int], ...] | None:
     return tuple(digits) if np.array_equal(spelt, starts) else None
 
 
-def _flat(value: Value) -> Value:
+def flat(value: Value) -> Value:
     return algebra.reshape(value, [math.prod(value.shape)])
 
 
-def _chain(value: Value, scales: bool) -> Iterator[tuple[Value, Move, float]]:
+def _chain(value: Value) -> Iterator[tuple[Value, Move, float]]:
     """Each earlier value, how its elements move into the next, and by what they are multiplied."""
     while True:
-        factor = scaling(value) if scales else None
+        factor = scaling(value)
         found = (value.inputs[0], _reshaping(value)) if factor else _movement(value)
         if found is None or not found[0].is_tensor or found[0].dtype != value.dtype:
             return
