@@ -16,6 +16,7 @@ from tvm_ext import zoo
 from tvm_ext.accuracy.bounds import relative_error
 from tvm_ext.support import turns
 from tvm_ext.support.errors import Error
+from tvm_ext.zoo.networks import NETWORKS
 
 TURN_SECONDS = 0.1
 
@@ -40,9 +41,10 @@ def built_in(name: str, batch: int = 1) -> tuple[onnx.ModelProto, np.ndarray, np
     """A built-in model in ONNX, an input, and ONNX Runtime's output."""
     import onnxruntime
 
-    usual = zoo.build(name).graph.input[0].type.tensor_type.shape.dim
-    shape = (batch, *(size.dim_value for size in usual[1:]))
-    proto, x = zoo.build(name, {"x": shape}), np.random.default_rng(0).random(shape, "float32")
+    network = NETWORKS[name.partition(":")[0]]
+    shape, rng = (batch, *network.usual[1:]), np.random.default_rng(0)
+    x = rng.integers(0, 1000, shape) if network.dtype == "int64" else rng.random(shape, "float32")
+    proto = zoo.build(name, {"x": shape})
     return proto, x, onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x})[0]
 
 

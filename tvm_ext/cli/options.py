@@ -23,7 +23,7 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="An .onnx, .tflite or .pt2 file, or resnet18, resnet50, mobilenetv2 or espcn.",
+        help="An .onnx, .tflite or .pt2 file, or a built-in model such as resnet18 or vit.",
     ),
 ]
 Target = Annotated[

@@ -16,6 +16,10 @@ NAMES = (
     "resnet50",
     "mobilenetv2",
     "espcn",
+    "vit",
+    "encoder",
+    "convnext",
+    "crnn",
     "resnet18:pretrained",
     "resnet50:pretrained",
 )
@@ -35,15 +39,15 @@ def build(name: str, shapes: Mapping[str, Sequence[int]] | None = None) -> "onnx
     if name not in NAMES:
         raise Error(f"There is no built-in model {name!r}.", suggest(name, NAMES))
     family, _, variant = name.partition(":")
-    network, usual = networks.NETWORKS[family]
+    network = networks.NETWORKS[family]
     for given in shapes or {}:
         if given != "x":
             raise Error(f"{name} has no input named {given!r}.", suggest(given, ["x"]))
-    shape = tuple((shapes or {}).get("x", usual))
-    if len(shape) != 4 or shape[1] != usual[1] or min(shape) < 1:
+    shape = tuple((shapes or {}).get("x", network.usual))
+    if not network.takes(shape):
         raise Error(
             f"{name} cannot take an input of shape {list(shape)}.",
-            f"Give [batch, {usual[1]}, height, width], such as {list(usual)}.",
+            f"Give {network.form()}, such as {list(network.usual)}.",
         )
     graph = Graph(weights.Pretrained(family) if variant else weights.Seeded())
-    return graph.finish(family, shape, network(graph, graph.input(shape[1])))
+    return graph.finish(family, shape, network.build(graph, shape), network.dtype)

@@ -53,13 +53,15 @@ class Graph:
         groups: int = 1,
         bias: bool = False,
         gain: float = RECTIFIED,
+        padded: bool = True,
     ) -> Value:
-        """A convolution padded by half its kernel."""
+        """A convolution, padded by half its kernel."""
         shape = (channels, data.channels // groups, kernel, kernel)
-        weights = [self._weight(f"{name}.weight", shape, 0, gain / math.sqrt(math.prod(shape[1:])))]
+        weights = [self.weight(f"{name}.weight", shape, 0, gain / math.sqrt(math.prod(shape[1:])))]
         if bias:
-            weights.append(self._weight(f"{name}.bias", (channels,), 0, 0.05))
-        geometry = {"kernel_shape": shape[2:], "strides": [stride] * 2, "pads": [kernel // 2] * 4}
+            weights.append(self.weight(f"{name}.bias", (channels,), 0, 0.05))
+        pads = [kernel // 2 * padded] * 4
+        geometry = {"kernel_shape": shape[2:], "strides": [stride] * 2, "pads": pads}
         out = self.node("Conv", data, *weights, name=name, group=groups, **geometry)
         return Value(out.name, channels)
 
@@ -71,31 +73,50 @@ class Graph:
             "running_var": (1, 0.1),
         }
         weights = [
-            self._weight(f"{name}.{part}", (data.channels,), mean, spread)
+            self.weight(f"{name}.{part}", (data.channels,), mean, spread)
             for part, (mean, spread) in statistics.items()
         ]
         return self.node("BatchNormalization", data, *weights, name=name)
 
+    def layer_norm(self, name: str, data: Value) -> Value:
+        """Along the last axis, which holds the channels."""
+        scale = self.weight(f"{name}.weight", (data.channels,), 1, 0.1)
+        bias = self.weight(f"{name}.bias", (data.channels,), 0, 0.05)
+        return self.node("LayerNormalization", data, scale, bias, name=name)
+
+    def linear(self, name: str, data: Value, channels: int) -> Value:
+        """Along the last axis, which holds the channels."""
+        weight = self.weight(f"{name}.weight", (data.channels, channels), 0, data.channels**-0.5)
+        product = Value(self.node("MatMul", data, weight, name=name).name, channels)
+        return self.node("Add", product, self.weight(f"{name}.bias", (channels,), 0, 0.05))
+
+    def reshape(self, data: Value, *shape: int) -> Value:
+        """A 0 keeps that axis."""
+        return self.node("Reshape", data, self.constant(np.array(shape)))
+
     def classifier(self, name: str, data: Value, classes: int = 1000) -> Value:
         """Global average pooling, then a dense layer."""
         features = self.node("Flatten", self.node("GlobalAveragePool", data))
-        weight = self._weight(f"{name}.weight", (classes, data.channels), 0, data.channels**-0.5)
-        bias = self._weight(f"{name}.bias", (classes,), 0, 0.05)
+        weight = self.weight(f"{name}.weight", (classes, data.channels), 0, data.channels**-0.5)
+        bias = self.weight(f"{name}.bias", (classes,), 0, 0.05)
         return Value(self.node("Gemm", features, weight, bias, name=name, transB=1).name, classes)
 
-    def finish(self, name: str, shape: Shape, last: Value) -> onnx.ModelProto:
+    def finish(
+        self, name: str, shape: Shape, last: Value, dtype: str = "float32"
+    ) -> onnx.ModelProto:
         """The model, whose output "y" is `last`, the value of the latest node."""
         assert self._nodes[-1].output[0] == last.name
         self._nodes[-1].output[0] = "y"
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         graph = helper.make_graph(
             self._nodes,
             name,
-            [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [int(n) for n in shape])],
+            [helper.make_tensor_value_info("x", kind, [int(n) for n in shape])],
             [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
             self._initializers,
         )
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
         return onnx.shape_inference.infer_shapes(model)
 
-    def _weight(self, name: str, shape: Shape, mean: float, spread: float) -> str:
+    def weight(self, name: str, shape: Shape, mean: float, spread: float) -> str:
         return self.constant(self._weights(name, shape, mean, spread).astype(np.float32), name)
