@@ -4,12 +4,16 @@ import functools
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.schedules.arm import microkernels as arm
+from tvm_ext.schedules.cortex_m import microkernels as cortex_m
 from tvm_ext.schedules.microkernel import FLOAT32, ElementTypes, Microkernel
+from tvm_ext.schedules.wasm import microkernels as wasm
 from tvm_ext.schedules.x86 import microkernels as x86
+
+_BY_ARCH = {"aarch64": arm, "armv7": arm, "thumbv7em": cortex_m, "wasm32": wasm}
 
 
 @functools.lru_cache(maxsize=256)
 def microkernel(cpu: Cpu, types: ElementTypes = FLOAT32) -> Microkernel:
     """The best that `cpu` has for `types`."""
-    offered = arm.offered(cpu) if cpu.is_arm else x86.offered(cpu)
+    offered = _BY_ARCH.get(cpu.arch, x86).offered(cpu)
     return next(each for each in offered if each.types == types)

@@ -24,7 +24,7 @@ def definition(target):
     return kernel.define(kernel.numpy_arguments(inputs))
 
 
-@pytest.mark.parametrize("cpu", ["avx2", "cortex-a72", "cortex-a7"])
+@pytest.mark.parametrize("cpu", ["avx2", "cortex-a72", "cortex-a7", "wasm", "cortex-m4"])
 def test_the_code_has_the_instruction_of_its_record(cpu):
     target = tvm_ext.target(cpu)
     func = definition(target).lowered().with_attr("global_symbol", "conv")

@@ -10,6 +10,8 @@ ARCHITECTURES = {
     "x86_64": ("x86_64-linux-gnu", "x86-64"),
     "aarch64": ("aarch64-linux-gnu", "generic"),
     "armv7": ("armv7l-linux-gnueabihf", "cortex-a7"),
+    "thumbv7em": ("thumbv7em-none-eabihf", "cortex-m4"),
+    "wasm32": ("wasm32-unknown-unknown", "generic"),
 }
 
 
@@ -69,6 +71,16 @@ PRESETS = {
         replace(_A72, name="rk3399", cores=2, l2=512 * KIB),
         Cpu("avx2", "x86_64", "x86-64-v3", 4, lanes=8, registers=16, l1=32 * KIB, l2=512 * KIB),
         Cpu("avx512", "x86_64", "x86-64-v4", 4, lanes=16, registers=32, l1=32 * KIB, l2=1024 * KIB),
+        Cpu("cortex-a9", "armv7", "cortex-a9", 4, 4, 16, 32 * KIB, 256 * KIB),
+        Cpu("raspberry-pi-2", "armv7", "cortex-a7", 4, 4, 16, 32 * KIB, 128 * KIB),
+        # With the 32-bit system, which is the usual one for its 512 MB.
+        Cpu("raspberry-pi-zero-2", "armv7", "cortex-a53", 4, 4, 16, 32 * KIB, 128 * KIB),
+        replace(_cortex("apple-m1", 128, 3072), name="apple-silicon"),
+        # On x86-64, V8 keeps two of the sixteen vector registers for itself.
+        Cpu("wasm", "wasm32", "generic", 1, 4, 14, 32 * KIB, 512 * KIB),
+        # The sizes of the caches bound the kernels' scratch, which here must fit a small SRAM.
+        Cpu("cortex-m4", "thumbv7em", "cortex-m4", 1, 4, 8, 4 * KIB, 8 * KIB),
+        Cpu("cortex-m7", "thumbv7em", "cortex-m7", 1, 4, 8, 16 * KIB, 32 * KIB),
     )
 }
 
@@ -79,7 +91,7 @@ def vector_unit(arch: str, features: set[str]) -> tuple[int, int]:
         return 16, 32
     if "avx" in features:
         return 8, 16
-    return 4, 32 if arch == "aarch64" else 16
+    return 4, {"aarch64": 32, "wasm32": 14, "thumbv7em": 8}.get(arch, 16)
 
 
 def architecture(machine: str) -> str:
@@ -89,4 +101,6 @@ def architecture(machine: str) -> str:
         return "x86_64"
     if machine in ("aarch64", "arm64"):
         return "aarch64"
-    return "armv7" if machine.startswith("arm") else machine
+    if machine in ("thumbv7em", "armv7em"):
+        return "thumbv7em"
+    return "armv7" if machine.startswith(("arm", "thumbv7a")) else machine

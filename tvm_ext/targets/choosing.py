@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from tvm.target import Target, codegen, list_tags
 
-from tvm_ext.hardware import cpu_file, gpus, libraries, probe
+from tvm_ext.hardware import cpu_file, gpus, libraries, probe, systems
 from tvm_ext.hardware.cpus import ARCHITECTURES, PRESETS, Cpu, vector_unit
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.support.errors import Error, gist, refusing_extremes, suggest
@@ -25,6 +25,13 @@ from tvm_ext.targets.facts import (
 from tvm_ext.targets.options import Options
 
 _MOST_THREADS = 4096
+#: LLVM assumes doubles in a Cortex-M7's FPU, which many lack.
+_EXTENSIONS = {
+    "aarch64": ["+neon"],
+    "armv7": ["+neon"],
+    "thumbv7em": ["-fp64"],
+    "wasm32": ["+simd128"],
+}
 
 TargetSpec: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Target | Cpu | Gpu
 
@@ -122,7 +129,7 @@ def _resolve(spec: TargetSpec, device: int | str | None) -> Target:
     if isinstance(spec, Target):
         return spec
     if isinstance(spec, Cpu):
-        return _for_cpu(spec)
+        return for_cpu(spec)
     if isinstance(spec, Gpu):
         return _for_gpu(spec)
     if isinstance(spec, Mapping):
@@ -133,11 +140,13 @@ def _resolve(spec: TargetSpec, device: int | str | None) -> Target:
     if name.lower() == "host":
         return _host()
     if name.lower() in PRESETS:
-        return _for_cpu(PRESETS[name.lower()])
+        return for_cpu(PRESETS[name.lower()])
+    if preset := systems.PRESETS.get(name.lower()):
+        return for_cpu(PRESETS[preset.cpu], preset.triple)
     if name.lower() in gpus.PRESETS:
         return _for_gpu(gpus.PRESETS[name.lower()])
     if name.lower().endswith(".toml"):
-        return _for_cpu(cpu_file.read(Path(name)))
+        return for_cpu(cpu_file.read(Path(name)))
     if name.startswith("{"):
         return _from_config(_parsed(name))
     if name in gpu_targets.NATIVE_KINDS:
@@ -147,7 +156,8 @@ def _resolve(spec: TargetSpec, device: int | str | None) -> Target:
     if name.startswith("llvm "):
         remedy = 'TVM no longer parses flags. Write JSON: {"kind": "llvm", "mcpu": "haswell"}'
     else:
-        remedy = suggest(name, ["host", "llvm", "opencl", "cuda", *PRESETS, *gpus.PRESETS])
+        presets = [*PRESETS, *systems.PRESETS, *gpus.PRESETS]
+        remedy = suggest(name, ["host", "llvm", "opencl", "cuda", *presets])
         remedy += " Or give a TVM tag or a .toml file."
     raise Error(f"Unknown target {name!r}.", remedy)
 
@@ -164,9 +174,13 @@ def _from_config(config: dict[str, Any]) -> Target:
     for each in (config, config.get("host")):
         if isinstance(each, dict) and each.get("kind") == "llvm" and each.get("mtriple"):
             _check_triple(str(each["mtriple"]))
+    triple = str(config.get("mtriple", ""))
+    if config.get("kind") == "llvm" and "eabi" in triple:
+        # TVM would pass floats in the FPU's registers, whatever the triple says.
+        config = {"mfloat-abi": "hard" if triple.endswith("hf") else "soft"} | config
     if config.get("kind") == "llvm" and "mcpu" in config:
         # LLVM would only log an unknown CPU, and then build for a generic one.
-        triple = str(config.get("mtriple", codegen.llvm_get_system_triple()))
+        triple = triple or str(codegen.llvm_get_system_triple())
         if not codegen.llvm_is_valid_cpu(str(config["mcpu"]), triple):
             known = codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": triple}))
             remedy = suggest(str(config["mcpu"]), map(str, known))
@@ -184,15 +198,14 @@ def _check_triple(triple: str) -> None:
         raise Error(f"LLVM has no back end for {triple!r}.", suggest(triple.split("-")[0], known))
 
 
-def _for_cpu(cpu: Cpu) -> Target:
+def for_cpu(cpu: Cpu, triple: str | None = None) -> Target:
+    """The target for `cpu`, under its usual system or that of `triple`."""
     if cpu.arch not in ARCHITECTURES:
         raise Error(f"Unknown architecture {cpu.arch!r}.", suggest(cpu.arch, ARCHITECTURES))
     config: dict[str, Any] = {"kind": "llvm", "mcpu": cpu.mcpu}
-    config["mtriple"] = ARCHITECTURES[cpu.arch][0]
-    if cpu.is_arm:
-        config["mattr"] = ["+neon"]
-    if cpu.arch == "armv7":
-        config["mfloat-abi"] = "hard"
+    config["mtriple"] = triple or ARCHITECTURES[cpu.arch][0]
+    if extensions := _EXTENSIONS.get(cpu.arch):
+        config["mattr"] = list(extensions)
     return Options(cpu).onto(_from_config(config).export())
 
 

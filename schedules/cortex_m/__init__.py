@@ -1,0 +1,1 @@
+"""What a Cortex-M multiplies with."""

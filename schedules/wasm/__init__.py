@@ -1,0 +1,1 @@
+"""What WebAssembly multiplies with."""
