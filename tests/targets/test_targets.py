@@ -139,3 +139,20 @@ def test_hyperthreads_and_quotas_are_not_counted(tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "many")
     with pytest.raises(tvm_ext.Error, match="TVM_NUM_THREADS"):
         probe.thread_count()
+
+
+@pytest.mark.parametrize("written", ['["dotprod", "i8mm"]', '"asimddp, I8MM"'])
+def test_features_in_a_file_reach_llvm(written, tmp_path):
+    path = tmp_path / "chip.toml"
+    sizes = 'cores = 2\nvector_width = 128\nregisters = 32\nl1 = "32k"\nl2 = "1m"\n'
+    path.write_text(f"{sizes}features = {written}")
+    assert {"asimddp", "i8mm"} <= set(targets.required_features(tvm_ext.target(path)))
+    path.write_text(f'{sizes}features = ["dotprd"]')
+    with pytest.raises(tvm_ext.Error, match=r"(?s)unknown feature 'dotprd'.*dotprod"):
+        tvm_ext.target(path)
+
+
+def test_features_are_those_that_llvm_may_use():
+    hidden = {**tvm_ext.target("cortex-a76").export(), "mattr": ["+neon", "-dotprod"]}
+    assert targets.cpu(tvm_ext.target(hidden)).features == ()
+    assert "avx512vnni" in targets.cpu(tvm_ext.target("aws/cpu/c5.12xlarge")).features

@@ -5,7 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
-from tvm_ext.hardware.cpus import ARCHITECTURES, KIB, Cpu, architecture
+from tvm_ext.hardware.cpus import ARCHITECTURES, FEATURES, KIB, Cpu, architecture
 from tvm_ext.support.errors import Error, refusing_extremes, suggest
 
 FORMAT = "1"
@@ -22,7 +22,7 @@ _AMOUNTS: dict[str, tuple[dict[str, int], int, int]] = {
     "l1": (_BYTES, 4 * KIB, 4 * KIB * KIB),
     "l2": (_BYTES, 16 * KIB, 256 * KIB * KIB),
 }
-_KEYS = (*_AMOUNTS, "arch", "mcpu", "name", "format")
+_KEYS = (*_AMOUNTS, "arch", "mcpu", "features", "name", "format")
 _X86_BY_BITS = {128: "x86-64", 256: "x86-64-v3", 512: "x86-64-v4"}
 
 
@@ -67,7 +67,17 @@ def _describe(table: dict[str, str]) -> Cpu:
             'NEON has 128 bits; with arch = "x86_64" it may be 128, 256 or 512.',
         )
     mcpu = table.get("mcpu", mcpus[bits])
-    return Cpu(table["name"], arch, mcpu, cores, bits // 32, registers, l1, l2)
+    features = _features(table.get("features", ""), FEATURES.get(arch, {}))
+    return Cpu(table["name"], arch, mcpu, cores, bits // 32, registers, l1, l2, features)
+
+
+def _features(written: str, known: dict[str, str]) -> tuple[str, ...]:
+    """A list or a text of LLVM's names, or of those in /proc/cpuinfo."""
+    spellings = {flag: name for name, flag in known.items()} | {name: name for name in known}
+    words = re.findall(r"\w+", written.lower().replace("-", "_"))
+    for word in (word for word in words if word not in spellings):
+        raise Error(f"unknown feature {word[:40]!r}.", suggest(word, known))
+    return tuple({spellings[word] for word in words})
 
 
 def _amount(key: str, written: str) -> int:

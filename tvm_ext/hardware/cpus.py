@@ -1,6 +1,6 @@
 """Hardware descriptions: the few facts about a CPU that the schedules' defaults follow from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 KIB = 1024
 FLOAT_BYTES = 4
@@ -12,6 +12,16 @@ ARCHITECTURES = {
     "armv7": ("armv7l-linux-gnueabihf", "cortex-a7"),
     "thumbv7em": ("thumbv7em-none-eabihf", "cortex-m4"),
     "wasm32": ("wasm32-unknown-unknown", "generic"),
+}
+#: The extensions that integer kernels choose by: LLVM's names, and /proc/cpuinfo's.
+FEATURES = {
+    "x86_64": {
+        "avx2": "avx2",
+        "avx512bw": "avx512bw",
+        "avx512vnni": "avx512_vnni",
+        "avxvnni": "avx_vnni",
+    },
+    "aarch64": {"dotprod": "asimddp", "i8mm": "i8mm"},
 }
 
 
@@ -27,6 +37,11 @@ class Cpu:
     registers: int
     l1: int
     l2: int
+    #: Of `FEATURES`. A record applies to a CPU whether or not its description lists them.
+    features: tuple[str, ...] = field(default=(), metadata={"keyed": False})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "features", tuple(sorted(self.features)))
 
     @property
     def vector_bytes(self) -> int:
@@ -45,37 +60,45 @@ class Cpu:
         )
 
 
-def _cortex(mcpu: str, l1_kib: int, l2_kib: int) -> Cpu:
-    return Cpu(mcpu, "aarch64", mcpu, 4, lanes=4, registers=32, l1=l1_kib * KIB, l2=l2_kib * KIB)
+def _cortex(mcpu: str, l1_kib: int, l2_kib: int, *features: str) -> Cpu:
+    return Cpu(mcpu, "aarch64", mcpu, 4, 4, 32, l1_kib * KIB, l2_kib * KIB, features)
 
 
 # Cache sizes are the chip maker's choice; these are the usual ones. The A53 and the A72 share
 # one L2 within a cluster, so each core is given its part of it.
 _A53 = _cortex("cortex-a53", 32, 128)
 _A72 = _cortex("cortex-a72", 32, 256)
-_A76 = _cortex("cortex-a76", 64, 512)
+_A76 = _cortex("cortex-a76", 64, 512, "dotprod")
+_AVX2 = Cpu("avx2", "x86_64", "x86-64-v3", 4, 8, 16, 32 * KIB, 512 * KIB, ("avx2",))
+_AVX512 = Cpu(
+    "avx512", "x86_64", "x86-64-v4", 4, 16, 32, 32 * KIB, 1024 * KIB, ("avx2", "avx512bw")
+)
 
 PRESETS = {
     cpu.name: cpu
     for cpu in (
         _A53,
-        _cortex("cortex-a55", 32, 128),
+        _cortex("cortex-a55", 32, 128, "dotprod"),
         _A72,
         _A76,
-        _cortex("neoverse-n1", 64, 1024),
+        _cortex("cortex-a78", 64, 512, "dotprod"),
+        _cortex("neoverse-n1", 64, 1024, "dotprod"),
+        _cortex("neoverse-v1", 64, 1024, "dotprod", "i8mm"),
         Cpu("cortex-a7", "armv7", "cortex-a7", 4, lanes=4, registers=16, l1=32 * KIB, l2=128 * KIB),
         replace(_A53, name="raspberry-pi-3"),
         replace(_A72, name="raspberry-pi-4"),
         replace(_A76, name="raspberry-pi-5"),
         # Planned for the two big cores: equal shares would leave them waiting for the small ones.
         replace(_A72, name="rk3399", cores=2, l2=512 * KIB),
-        Cpu("avx2", "x86_64", "x86-64-v3", 4, lanes=8, registers=16, l1=32 * KIB, l2=512 * KIB),
-        Cpu("avx512", "x86_64", "x86-64-v4", 4, lanes=16, registers=32, l1=32 * KIB, l2=1024 * KIB),
+        _AVX2,
+        replace(_AVX2, name="avx-vnni", features=("avx2", "avxvnni")),
+        _AVX512,
+        replace(_AVX512, name="avx512-vnni", features=(*_AVX512.features, "avx512vnni")),
         Cpu("cortex-a9", "armv7", "cortex-a9", 4, 4, 16, 32 * KIB, 256 * KIB),
         Cpu("raspberry-pi-2", "armv7", "cortex-a7", 4, 4, 16, 32 * KIB, 128 * KIB),
         # With the 32-bit system, which is the usual one for its 512 MB.
         Cpu("raspberry-pi-zero-2", "armv7", "cortex-a53", 4, 4, 16, 32 * KIB, 128 * KIB),
-        replace(_cortex("apple-m1", 128, 3072), name="apple-silicon"),
+        replace(_cortex("apple-m1", 128, 3072, "dotprod"), name="apple-silicon"),
         # On x86-64, V8 keeps two of the sixteen vector registers for itself.
         Cpu("wasm", "wasm32", "generic", 1, 4, 14, 32 * KIB, 512 * KIB),
         # The sizes of the caches bound the kernels' scratch, which here must fit a small SRAM.

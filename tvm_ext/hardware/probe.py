@@ -9,7 +9,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from tvm_ext.hardware.cpus import ARCHITECTURES, KIB, PRESETS, Cpu, architecture, vector_unit
+from tvm_ext.hardware.cpus import (
+    ARCHITECTURES,
+    FEATURES,
+    KIB,
+    PRESETS,
+    Cpu,
+    architecture,
+    vector_unit,
+)
 from tvm_ext.support.errors import Error
 
 SYSFS = Path("/sys/devices/system/cpu")
@@ -56,6 +64,9 @@ def cpu_from_facts(machine: str, cpuinfo: str, cores: int, l1: int | None, l2: i
     parts = sorted(int(part, 16) for part in re.findall(r"CPU part\s*:\s*0x([0-9a-f]+)", cpuinfo))
     if parts and parts[-1] in _ARM_PARTS and PRESETS[_ARM_PARTS[parts[-1]]].arch == arch:
         cpu = PRESETS[_ARM_PARTS[parts[-1]]]
+    listed = flags(cpuinfo) if mcpu != "x86-64" else set()
+    found = {name for name, flag in FEATURES.get(arch, {}).items() if flag in listed}
+    cpu = replace(cpu, features=tuple(found.union(cpu.features)))
     return replace(cpu, cores=cores, l1=l1 or cpu.l1, l2=l2 or cpu.l2)
 
 

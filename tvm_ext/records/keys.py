@@ -23,14 +23,19 @@ def brief(value: object) -> Data:
         return list(map(brief, value))
     if not dataclasses.is_dataclass(value):
         return value
-    fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    fields = ((field, getattr(value, field.name)) for field in _keyed(value))
     return {field.name: brief(given) for field, given in fields if given != field.default}
 
 
 def whole(value: Cpu | Gpu | workloads.Workload) -> Data:
     if isinstance(value, workloads.Workload):
         return workloads.to_json(value)
-    return json.loads(json.dumps(dataclasses.asdict(value)))
+    plain = json.loads(json.dumps(dataclasses.asdict(value)))
+    return {field.name: plain[field.name] for field in _keyed(value)}
+
+
+def _keyed(value: Data) -> list[dataclasses.Field[Data]]:
+    return [field for field in dataclasses.fields(value) if field.metadata.get("keyed", True)]
 
 
 def machine_as(form: Form, machine: dict[str, Data]) -> dict[str, Data]:

@@ -28,6 +28,19 @@ class Ref:
         value = tirx.const(value, self.dtype) if isinstance(value, int | float) else value
         self._code.add(tirx.BufferStore(self._buffer, value.astype(self.dtype), self._indices(at)))
 
+    def load(self, at: Index, lanes: int) -> tirx.Expr:
+        """Adjacent elements of a flat buffer, as one vector."""
+        return tirx.BufferLoad(self._buffer, [self._run(at, lanes)])
+
+    def store(self, at: Index, vector: tirx.Expr) -> None:
+        self._code.add(
+            tirx.BufferStore(self._buffer, vector, [self._run(at, vector.ty.dtype.lanes)])
+        )
+
+    def _run(self, at: Index, lanes: int) -> tirx.Expr:
+        first = self._code.index(at)
+        return tirx.Ramp(first, self._code.index(1), lanes) if lanes > 1 else first
+
     def _indices(self, at: Position) -> list[tirx.Expr]:
         return list(map(self._code.index, at if isinstance(at, tuple) else [at]))
 
@@ -53,9 +66,15 @@ class Code:
         self._scratch.append(tirx.AllocBuffer(buffer))
         return Ref(self, buffer)
 
-    def local(self, *shape: int) -> Ref:
-        """Floats that last for one iteration of the loop around this place."""
-        buffer = tirx.decl_buffer(list(shape), "float32", "local", layout=None)
+    def let(self, value: tirx.Expr) -> tirx.Var:
+        """A name for `value`, so that it stands once however often it is used."""
+        var = tirx.Var("value", value.ty)
+        self.add(tirx.Bind(var, value))
+        return var
+
+    def local(self, *shape: int, dtype: str = "float32") -> Ref:
+        """Memory that lasts for one iteration of the loop around this place."""
+        buffer = tirx.decl_buffer(list(shape), dtype, "local", layout=None)
         self.add(tirx.AllocBuffer(buffer))
         return Ref(self, buffer)
 

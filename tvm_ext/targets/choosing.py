@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tvm.target import Target, codegen, list_tags
 
 from tvm_ext.hardware import cpu_file, gpus, libraries, probe, systems
-from tvm_ext.hardware.cpus import ARCHITECTURES, PRESETS, Cpu, vector_unit
+from tvm_ext.hardware.cpus import ARCHITECTURES, FEATURES, PRESETS, Cpu, vector_unit
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.support.errors import Error, gist, refusing_extremes, suggest
 from tvm_ext.targets import facts, gpu_targets
@@ -206,6 +206,11 @@ def for_cpu(cpu: Cpu, triple: str | None = None) -> Target:
     config["mtriple"] = triple or ARCHITECTURES[cpu.arch][0]
     if extensions := _EXTENSIONS.get(cpu.arch):
         config["mattr"] = list(extensions)
+    implied = facts.integer_features(_from_config(config))
+    for feature in (each for each in cpu.features if each not in implied):
+        if feature not in (known := FEATURES.get(cpu.arch, {})):
+            raise Error(f"{cpu.arch} has no feature {feature!r}.", suggest(feature, known))
+        config.setdefault("mattr", []).append(f"+{feature}")
     return Options(cpu).onto(_from_config(config).export())
 
 

@@ -1,5 +1,6 @@
 """What a TVM `Target` says of its hardware, its libraries and the user's wishes."""
 
+import functools
 import json
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from tvm.target import Target, codegen
 
 from tvm_ext.hardware import libraries, probe
-from tvm_ext.hardware.cpus import KIB, PRESETS, Cpu, architecture, vector_unit
+from tvm_ext.hardware.cpus import FEATURES, KIB, PRESETS, Cpu, architecture, vector_unit
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.targets import gpu_targets
 from tvm_ext.targets.options import Options, Placement
@@ -66,7 +67,7 @@ def gpu(target: Target) -> Gpu:
 def cpu(target: Target) -> Cpu:
     """The CPU that a CPU's target carries, or else the one that its attributes imply."""
     if carried := Options.of(target).cpu:
-        return carried
+        return replace(carried, features=integer_features(target))
     arch = _arch(target)
     mcpu = str(target.attrs.get("mcpu", "generic"))
     lanes, registers = vector_unit(arch, set(required_features(target)))
@@ -77,7 +78,16 @@ def cpu(target: Target) -> Cpu:
     else:
         like = Cpu(mcpu, arch, mcpu, 4, lanes, registers, l1=32 * KIB, l2=256 * KIB)
     cores = int(target.attrs.get("num-cores", like.cores))
-    return Cpu(mcpu, arch, mcpu, max(cores, 1), lanes, registers, like.l1, like.l2)
+    features = integer_features(target)
+    return Cpu(mcpu, arch, mcpu, max(cores, 1), lanes, registers, like.l1, like.l2, features)
+
+
+@functools.lru_cache(maxsize=256)
+def integer_features(target: Target) -> tuple[str, ...]:
+    """Those of `FEATURES` that LLVM may use. It aborts on an instruction of any other."""
+    known = FEATURES.get(_arch(target), {})
+    enabled = codegen.llvm_get_cpu_features(target) if known else ()
+    return tuple(name for name in known if name in enabled)
 
 
 def is_gpu(target: Target) -> bool:

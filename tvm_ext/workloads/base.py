@@ -41,6 +41,7 @@ class Operand:
 
     `channel_axis` is the axis that walks the output's channels. A weight that states one promises
     that scaling it along that axis scales those channels, so a batch norm can fold into it.
+    `span` gives the least and the most value, where random inputs must keep within them.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Operand:
     role: str = DATA
     dtype: str = ""
     channel_axis: int | None = None
+    span: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:

@@ -20,6 +20,9 @@ def inputs(workload: Workload) -> list[np.ndarray]:
 
 def _random(operand: Operand, rng: np.random.Generator) -> np.ndarray:
     shape, dtype = operand.shape, np.dtype(operand.dtype)
+    if operand.span:
+        values = rng.uniform(*operand.span, shape)
+        return values if dtype.kind == "f" else np.rint(values)
     if dtype.kind != "f":
         # Bytes are quantized values, and wider integers are more often indices or counts.
         low, high = {"int8": (-128, 128), "uint8": (0, 256)}.get(dtype.name, (0, 2))
