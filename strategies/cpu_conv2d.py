@@ -17,7 +17,7 @@ from tvm_ext.schedules.cpu import direct_tiling
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
 from tvm_ext.strategies import tolerances
-from tvm_ext.workloads import Chain, Conv2D
+from tvm_ext.workloads import Chain, Conv2D, GatedConv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
 #: Up to this many channels an input is an image, which blocking would mostly fill with padding.
@@ -86,6 +86,17 @@ def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
         return None
     costs[None] = direct_tiling.cost(cpu, conv, direct_tiling.best_tiling(cpu, conv))
     return min(costs, key=costs.__getitem__)
+
+
+@register_strategy("gated_conv2d", "cpu")
+def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy | None:
+    """Where it declines, the gate stays a pass of its own."""
+    if not pointwise.applies(targets.hardware(target), conv):
+        return None
+    strategy = OpStrategy()
+    add = functools.partial(strategy.add_implementation, layout=BLOCKED, fuses=ALL_STEPS)
+    add(pointwise.compute, pointwise.schedule, "gated_conv2d.pointwise", 10, pack=pointwise.pack)
+    return strategy
 
 
 @register_strategy("conv2d_chain", "cpu")

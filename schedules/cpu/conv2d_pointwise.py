@@ -1,6 +1,7 @@
 """1x1 convolution. Pixels have no neighbours, so the image is cut into rows of any length.
 
-With a stride, each task first copies the pixels that it needs: the stage "sampled".
+With a stride, each task first copies the pixels that it needs: the stage "sampled". With a
+gate, it scales them in that stage.
 """
 
 import functools
@@ -19,7 +20,7 @@ from tvm_ext.schedules.cpu import direct_tiling, tiles
 from tvm_ext.schedules.cpu.direct_tiling import DirectTiling
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
-from tvm_ext.workloads import Conv2D
+from tvm_ext.workloads import Conv2D, GatedConv2D
 
 VERSION = 1
 
@@ -72,9 +73,15 @@ def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     return direct.pack_for(cfg.hardware, *choose(cfg, conv), weight)
 
 
+def _copies(conv: Conv2D) -> bool:
+    return conv.strides != (1, 1) or isinstance(conv, GatedConv2D)
+
+
 def compute(cfg: Config, conv: Conv2D, data: te.Tensor, *others: te.Tensor) -> te.Tensor:
     """The direct convolution of the re-cut image."""
     cut, tiling = choose(cfg, conv)
+    rest = list(others)
+    gate = rest.pop(1) if isinstance(conv, GatedConv2D) else None
 
     def recut(tensor: te.Tensor) -> te.Tensor:
         if len(tensor.shape) != 5:
@@ -84,16 +91,17 @@ def compute(cfg: Config, conv: Conv2D, data: te.Tensor, *others: te.Tensor) -> t
     def sample(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         pixel, width = row * cut.shape[3] + col, conv.out_shape[3]
         y, x = pixel // width * conv.strides[0], pixel % width * conv.strides[1]
-        return data[image, block, y, x, lane]
+        value = pixels[image, block, row, col, lane] if is_dense else data[image, block, y, x, lane]
+        return value if gate is None else value * gate[image, block, 0, 0, lane]
 
-    if conv.strides == (1, 1):
-        source = recut(data)
-    else:
+    is_dense = conv.strides == (1, 1)
+    source = pixels = recut(data) if is_dense else data
+    if _copies(conv):
         source = te.compute((*data.shape[:2], *cut.shape[2:], data.shape[4]), sample, "sampled")
-    return direct.compute_for(cfg.hardware, cut, tiling, source, *map(recut, others))
+    return direct.compute_for(cfg.hardware, cut, tiling, source, *map(recut, rest))
 
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The direct schedule of the re-cut image."""
-    copy = None if conv.strides == (1, 1) else "sampled"
+    copy = "sampled" if _copies(conv) else None
     direct.schedule_for(sch, cfg.hardware, *choose(cfg, conv), copy=copy)

@@ -30,15 +30,19 @@ def compute(cfg: Config, norm: Norm, data: te.Tensor, *operands: te.Tensor) -> t
     # Several vectors hide the latency of the sums.
     vectors = cfg.define_knob("vectors", (1, 2, 4), 4 if length >= 16 * lanes else 1)
 
-    def write(code: Code, x: Ref, *rest: Ref) -> None:
+    def write(code: Code, *refs: Ref) -> None:
+        parts, rest = refs[: len(norm.inputs)], refs[len(norm.inputs) :]
         with written.spread(code, rows, rows * length / lanes * _COST) as row:
 
             def value(first: Index, lane: Index) -> tirx.Expr:
                 """`first` begins a vector."""
-                if not norm.channels:
-                    return x[row * length + first + lane]
                 block = row // pixels * -(-length // lanes) + first // lanes
-                return x[(block * pixels + row % pixels) * lanes + lane]
+                at = (
+                    (block * pixels + row % pixels) * lanes
+                    if norm.channels
+                    else row * length + first
+                )
+                return written.folded([part[at + lane] for part in parts])
 
             def means(*terms: Callable[[tirx.Expr], tirx.Expr]) -> list[tirx.Expr]:
                 return _means(code, length, lanes, vectors, value, terms)

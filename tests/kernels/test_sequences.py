@@ -3,13 +3,14 @@
 The references are the workloads' own, which tests/passes and tests/frontends hold to others.
 """
 
+import itertools
 import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tvm
-from support import sweep
+from support import boards, sweep
 from support.graphs import module
 from tvm import relax
 
@@ -20,23 +21,52 @@ from tvm_ext.autotvm.task_kinds import OpTask
 SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 20))]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("lanes", [4, 8, 16])
-@pytest.mark.parametrize("kind", sweep.SEQUENCES)
-def test_against_the_reference(kind, lanes, seed):
-    cpu, rng = targets.hardware(tvm_ext.target("host")), random.Random(seed)
-    target = tvm_ext.target(replace(cpu, lanes=lanes, registers=32 if lanes == 16 else 16, cores=3))
-    workload = sweep.draw(kind, lanes, seed)
+def check(kind, target, seed, load):
+    """`load` gives the function of a built module, and its device."""
+    workload, rng = sweep.draw(kind, targets.hardware(target).lanes, seed), random.Random(seed)
     variants = list(sweep.variants(workload, target))
     assert variants
     for implementation, arrives in variants:
         task = OpTask(implementation, workload, target, arrives)
         space = task.instantiate({}).cfg.knobs if seed % 2 else {}
         program = task.instantiate({name: rng.choice(x.candidates) for name, x in space.items()})
-        tensors = list(map(tvm.runtime.tensor, program.arguments))
-        tvm.tirx.build(program.func.with_attr("global_symbol", "main"), target)["main"](*tensors)
+        built = tvm.tirx.build(program.func.with_attr("global_symbol", "main"), target)
+        function, device = load(built)
+        tensors = [tvm.runtime.tensor(each, device) for each in program.arguments]
+        function(*tensors)
         outputs = [tensors[at].numpy() for at in program.outputs]
         assert task.check().complaint(outputs) == "", (task, program.cfg.values())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("kind", sweep.SEQUENCES)
+def test_against_the_reference(kind, lanes, seed):
+    cpu = targets.hardware(tvm_ext.target("host"))
+    target = tvm_ext.target(replace(cpu, lanes=lanes, registers=32 if lanes == 16 else 16, cores=3))
+    check(kind, target, seed, lambda built: (built["main"], tvm.cpu()))
+
+
+@pytest.fixture(scope="module")
+def board():
+    with boards.emulated_board(boards.unique_key()) as board:
+        yield board
+
+
+@pytest.mark.parametrize(
+    "seed", [20, *(pytest.param(n, marks=pytest.mark.full) for n in (21, 22, 23))]
+)
+@pytest.mark.parametrize("kind", sweep.SEQUENCES)
+def test_on_aarch64(board, kind, seed, tmp_path):
+    paths = (tmp_path / f"kernel{number}.so" for number in itertools.count())
+    with board.connect() as session:
+
+        def load(built):
+            built.export_library(str(path := next(paths)), cc="aarch64-linux-gnu-gcc")
+            session.remote.upload(str(path))
+            return session.remote.load_module(path.name)["main"], session.remote.cpu()
+
+        check(kind, tvm_ext.target("raspberry-pi-4"), seed, load)
 
 
 @pytest.mark.parametrize("size", [1e-20, 1e-3, 0.5, 6, 1e30])

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support import graphs, relative_error
 from support.boards import emulated_board
-from support.graphs import module
+from support.graphs import implementations, module
+from support.tuning import command
 from tvm import relax
 
 import tvm_ext
@@ -43,11 +44,6 @@ def checked(function, *inputs, target="host", through=None):
         assert np.array_equal(np.isnan(out), np.isnan(ref))
         assert relative_error(np.nan_to_num(out), np.nan_to_num(ref)) < 1e-5
     return model
-
-
-def implementations(model):
-    """TVM copies an output that is a reshape."""
-    return [each.implementation for each in model.layers if "reshape" not in each.name[:7]]
 
 
 def ops(model):
@@ -150,12 +146,27 @@ def layer_norm(x):
     return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-3).sqrt()
 
 
+def as_keras_2(x):
+    mean = x.mean(-1, keepdim=True)
+    factor = ((x - mean).square().mean(-1, keepdim=True) + 1e-3).rsqrt() * SCALE
+    return x * factor + (SCALE.flip(0) - mean * factor)
+
+
+def as_flax(x):
+    mean = x.mean(-1, keepdim=True)
+    variance = ((x * x).mean(-1, keepdim=True) - mean * mean).clamp(min=0)
+    return (x - mean) * ((variance + 1e-6).rsqrt() * SCALE)
+
+
 SCALE = tensor(21)
 NORMS = {
     "layer": lambda x: F.layer_norm(x, [21], SCALE, -SCALE),
     "two axes": lambda x: F.layer_norm(x, [5, 21]),
     "spelt out": lambda x: layer_norm(x) * SCALE + SCALE,
     "rms": lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-3).rsqrt() * SCALE,
+    "Keras 2": as_keras_2,
+    "Flax": as_flax,
+    "of a sum": lambda x: F.layer_norm(x + tensor(2, 6, 5, 21, seed=1), [21], SCALE),
     "group": lambda x: F.group_norm(x, 3),
 }
 
@@ -172,7 +183,25 @@ def test_what_is_nearly_a_norm_is_left_alone():
     def other_tensor(x):
         return (x + 1) * (x.square().mean(-1, keepdim=True) + 1e-3).rsqrt()
 
-    assert ops(checked(lambda x: (other_axis(x), other_tensor(x)), tensor(3, 9, 9))) == []
+    def other_count(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred / (centred.square().mean(-1, keepdim=True) * 1.001 + 1e-3).sqrt()
+
+    def two_epsilons(x):
+        return x / ((x.square().mean(-1, keepdim=True) + 1e-12).sqrt() + 1e-10)
+
+    nearly = (other_axis, other_tensor, other_count, two_epsilons)
+    assert ops(checked(lambda x: [each(x) for each in nearly], tensor(3, 9, 9))) == []
+
+
+def test_a_norm_that_is_spelt_out_across_channels():
+    def norm(x):
+        centred = x - x.mean(1, keepdim=True)
+        spread = (centred.pow(2).mean(1, keepdim=True) + 1e-6).sqrt()
+        return SCALE[:, None, None] * (centred / spread)
+
+    model = checked(nn.Sequential(nn.Conv2d(3, 21, 3), Calls(norm)), tensor(2, 3, 23, 23))
+    assert ops(model) == ["conv2d", "norm"] and graphs.steps(model.layers[1]) == ["scale"]
 
 
 def test_a_channels_last_norm_after_a_convolution_needs_no_copy():
@@ -260,6 +289,9 @@ def test_on_arm():
     [
         "attention heads=2 queries=16 keys=9 depth=4 value_depth=4",
         "recurrent steps=3 batch=1 hidden=9",
+        "matmul shape=2x5x9 depth=7",
+        "norm shape=5x33 summed=true",
+        "gated_conv2d shape=1x9x4x5 out_channels=7 kernel=1x1",
     ],
 )
 def test_bench_takes_them(fields, capsys):
@@ -267,3 +299,18 @@ def test_bench_takes_them(fields, capsys):
         cli.main(["bench", *fields.split(), "--rounds", "1"])
     printed = capsys.readouterr().out
     assert f"{fields.split()[0]}." in printed and "failed" not in printed
+
+
+def test_tune_takes_them(tmp_path, capsys):
+    network = nn.Sequential(
+        nn.TransformerEncoderLayer(24, 2, 24, batch_first=True),
+        nn.GRU(24, 24),
+        Calls(lambda x: x[0] @ x[0].mT),
+    ).eval()
+    path, log, x = tmp_path / "net.pt2", tmp_path / "log.jsonl", tensor(2, 17, 24)
+    torch.export.save(torch.export.export(network, (x,)), path)
+    assert command(capsys, "tune", path, "-o", log, "--trials", 24)[0] == 0
+    model = tvm_ext.compile(path, records=log)
+    tuned = {each.workload.op for each in model.layers if "record" in each.reason}
+    assert {"attention", "matmul", "norm", "recurrent"} <= tuned
+    assert relative_error(model.run(x.numpy())[0], network(x).detach().numpy()) < 1e-5

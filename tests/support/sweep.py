@@ -13,6 +13,7 @@ from tvm_ext.workloads import (
     Chain,
     Conv2D,
     Dense,
+    GatedConv2D,
     Matmul,
     Norm,
     Pool2D,
@@ -246,12 +247,17 @@ def attention(rng, lanes):
 
 def norm(rng, lanes):
     shape = (rng.randint(1, 9), rng.choice([2, lanes - 1, lanes, 17 * lanes + 3, 9001]))
-    return Norm(shape, centred=rng.random() < 0.7, epilogue=rng.choice(EPILOGUES))
+    fields = {"centred": rng.random() < 0.7, "epilogue": rng.choice(EPILOGUES)}
+    return Norm(shape, summed=rng.random() < 0.5, **fields)
 
 
 def channel_norm(rng, lanes):
     shape = (rng.randint(1, 2), _channels(rng, lanes), rng.randint(1, 5), rng.randint(1, 7))
-    return Norm(shape, channels=True, epilogue=rng.choice(EPILOGUES))
+    return Norm(shape, channels=True, epilogue=rng.choice(EPILOGUES), summed=rng.random() < 0.5)
+
+
+def gated(rng, lanes):
+    return GatedConv2D(**vars(rng.choice([pointwise, strided_pointwise])(rng, lanes)))
 
 
 def recurrent(rng, lanes):
@@ -261,7 +267,7 @@ def recurrent(rng, lanes):
     )
 
 
-SEQUENCES = [matmul, transposed_matmul, attention, norm, channel_norm, recurrent]
+SEQUENCES = [matmul, transposed_matmul, attention, norm, channel_norm, recurrent, gated]
 CHAINS = [expand_depthwise, depthwise_project, inverted_residual]
 KINDS = [
     *(general, first_layer, pointwise, three_by_three, five_by_five, depthwise, grouped),

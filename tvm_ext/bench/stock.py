@@ -13,7 +13,17 @@ from tvm_ext.autotvm.task_kinds import Task, example
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.records.record import Key
-from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Workload, operands
+from tvm_ext.workloads import (
+    Conv2D,
+    Dense,
+    GatedConv2D,
+    Pool2D,
+    Relu,
+    Resize,
+    Softmax,
+    Workload,
+    operands,
+)
 from tvm_ext.workloads.base import WEIGHT
 
 NAME = "tvm (stock)"
@@ -96,6 +106,13 @@ def _conv2d(conv: Conv2D, data: te.Tensor, weight: te.Tensor) -> te.Tensor | Non
     return (
         None if conv.transposed else topi.nn.group_conv2d_nchw(data, weight, *window, conv.groups)
     )
+
+
+@_compute.register
+def _gated(
+    conv: GatedConv2D, data: te.Tensor, weight: te.Tensor, gate: te.Tensor
+) -> te.Tensor | None:
+    return _conv2d(conv, topi.multiply(data, gate), weight)
 
 
 @_compute.register

@@ -19,7 +19,7 @@ from tvm_ext.workloads import Recurrent
 Function = Callable[[tirx.Expr], tirx.Expr]
 
 
-def _unchanged(x: tirx.Expr) -> tirx.Expr:
+def unchanged(x: tirx.Expr) -> tirx.Expr:
     return x
 
 
@@ -97,8 +97,8 @@ class Lstm:
     #: The gate that is one less the other: "input", "forget" or neither.
     coupled: str = ""
     #: What is done to the cell and to the output before they are kept.
-    keep_cell: Function = _unchanged
-    keep_output: Function = _unchanged
+    keep_cell: Function = unchanged
+    keep_output: Function = unchanged
 
     def step(
         self, code: Code, given: Function, states: Sequence[Ref], weights: Mapping[str, Ref]

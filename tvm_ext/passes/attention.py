@@ -11,8 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from tvm.target import Target
 
-from tvm_ext.kernels import overrides, registry
-from tvm_ext.passes import graph, viewing
+from tvm_ext.passes import graph, select, viewing
 from tvm_ext.passes.anchors import Anchors, NotApplicableError
 from tvm_ext.passes.graph import Anchor, Elementwise, Reshape, Transpose, Users, Value, called
 from tvm_ext.workloads import Attention, Matmul, Softmax
@@ -56,16 +55,10 @@ def join(roots: list[Value], anchors: Anchors, target: Target) -> None:
         if not (match := _match(product, users)):
             continue
         layers = [each.anchor for each in (*match.inner, product) if isinstance(each.op, Anchor)]
-        if all(_is_ours(each, target) for each in layers):
+        if all(select.is_ours(each, target) for each in layers):
             with contextlib.suppress(NotApplicableError):
                 _replace(product, match, anchors, sorted(each.name for each in layers))
                 users = graph.users(roots)
-
-
-def _is_ours(anchor: Anchor, target: Target) -> bool:
-    """A layer that the user has overridden or singled out stays a layer by itself."""
-    usual = registry.implementations(anchor.workload, target)[0]
-    return (usual.is_builtin or bool(usual.library)) and not overrides.concerns(anchor.name)
 
 
 def _workload(value: Value) -> object:

@@ -17,7 +17,7 @@ def join(roots: list[Value], target: Target) -> None:
     """Rewrite the graph in place. Its layers must have their epilogues and choices."""
     users, taken = graph.users(roots), set()
     for last in reversed(graph.layers(roots)):
-        if last in taken or not _may_join(last, target):
+        if last in taken or not may_join(last, target):
             continue
         members = [last]
         while len(members) < _MAX_LINKS and _may_lead(members[0].inputs[0], users, target):
@@ -33,7 +33,7 @@ def join(roots: list[Value], target: Target) -> None:
                 break
 
 
-def _may_join(layer: Value, target: Target) -> bool:
+def may_join(layer: Value, target: Target) -> bool:
     """A layer that the user has singled out or placed stays a layer by itself."""
     anchor = layer.anchor
     placed = {anchor.name, anchor.workload.op} & set(targets.placement(target).on_host)
@@ -41,7 +41,7 @@ def _may_join(layer: Value, target: Target) -> bool:
 
 
 def _may_lead(value: Value, users: graph.Users, target: Target) -> bool:
-    if not isinstance(value.op, Anchor) or len(users[value]) != 1 or not _may_join(value, target):
+    if not isinstance(value.op, Anchor) or len(users[value]) != 1 or not may_join(value, target):
         return False
     return all(each.role != LIKE_OUTPUT for each in arguments(value.op.workload))
 

@@ -13,6 +13,7 @@ from tvm_ext import targets
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layer import Details, Layer
+from tvm_ext.passes import output_views
 from tvm_ext.passes.kernels import OWN_KERNEL, finished, sealed
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, gist
@@ -48,7 +49,7 @@ def legalize(mod: tvm.IRModule) -> tvm.IRModule:
     steps.append(transform.LegalizeOps())
     if _may_fuse(mod):
         steps += [transform.AnnotateTIROpPattern(), _fuse_ops, transform.FuseTIR()]
-    steps.append(transform.RewriteDataflowReshape())
+    steps += [output_views.rewrite, transform.RewriteDataflowReshape()]
     return tvm.transform.Sequential(steps)(_without_empty_constants(mod))
 
 

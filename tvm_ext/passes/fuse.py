@@ -11,9 +11,8 @@ import numpy as np
 from tvm.target import Target
 
 from tvm_ext import workloads
-from tvm_ext.hardware import libraries
-from tvm_ext.kernels import overrides, registry
-from tvm_ext.passes import algebra, chains, graph, layout_search, select
+from tvm_ext.kernels import registry
+from tvm_ext.passes import algebra, chains, gates, graph, layout_search, norms, select
 from tvm_ext.passes.graph import Anchor, Elementwise, Users, Value, constant
 from tvm_ext.passes.surroundings import Surroundings
 from tvm_ext.workloads import Relu, Step, Workload, operands
@@ -46,6 +45,7 @@ def run(roots: list[Value], target: Target, joins_chains: bool = True) -> None:
 
     while waiting:
         layer = waiting.popleft()
+        norms.take_sum(layer, users, target)
         _fuse_epilogue(layer, _yielding(_links(layer, users, target), spoken_for), users, target)
     for value in graph.layers(roots):
         data, anchor = value.inputs[0], value.anchor
@@ -61,6 +61,7 @@ def run(roots: list[Value], target: Target, joins_chains: bool = True) -> None:
     layout_search.run(roots, target)
     if joins_chains:
         chains.join(roots, target)
+        gates.join(roots, target)
 
 
 def _with_epilogues(roots: list[Value]) -> list[Value]:
@@ -142,11 +143,8 @@ def _fold_into_weights(layer: Value, users: Users) -> None:
 def _is_plain_relu(value: Value, target: Target) -> bool:
     """Whether `value` is a float32 relu that the user has neither overridden nor singled out."""
     anchor = value.op
-    if not isinstance(anchor, Anchor) or anchor.workload != Relu(value.shape):
-        return False
-    chosen = select.choose(anchor.name, anchor.workload, target).implementation
-    ours = chosen.is_builtin or chosen.library in libraries.LIBRARIES
-    return ours and not overrides.concerns(anchor.name)
+    is_relu = isinstance(anchor, Anchor) and anchor.workload == Relu(value.shape)
+    return is_relu and select.is_ours(value.anchor, target)
 
 
 def _link(value: Value, before: Value, layer: Value, target: Target) -> _Link | None:

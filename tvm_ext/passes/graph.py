@@ -166,6 +166,13 @@ def called(value: Value, name: str) -> list[Value] | None:
     return list(value.op.arguments) if isinstance(value.op, Opaque) and is_call else None
 
 
+def reduced_axes(value: Value) -> list[int]:
+    """Those that an opaque reduction takes in, from the front and in order."""
+    assert isinstance(value.op, Opaque)
+    axes, rank = value.op.binding.value.attrs.axis, len(value.op.arguments[0].shape)
+    return sorted(int(axis) % rank for axis in (range(rank) if axes is None else axes))
+
+
 def in_order(roots: list[Value]) -> list[Value]:
     """Everything that `roots` need, each value after its inputs."""
     ordered: list[Value] = []

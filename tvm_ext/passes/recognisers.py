@@ -163,6 +163,25 @@ def _pool2d(anchors: Anchors, call: relax.Call, data: Value) -> Value | None:
     return _pooling(anchors, call, data, make)
 
 
+@recognises("relax.nn.max_pool1d", "relax.nn.avg_pool1d")
+def _pool1d(anchors: Anchors, call: relax.Call, data: Value) -> Value | None:
+    attrs, kind = call.attrs, "max" if "max" in call.op.name else "avg"
+    if (attrs.layout, attrs.out_layout) != ("NCW", "NCW"):
+        return None
+    row, shape = (
+        algebra.reshape(data, (*data.shape[:2], 1, data.shape[2])),
+        _ints(call.ty.shape.values),
+    )
+    kernel, strides, dilation = (
+        (1, *_ints(x)) for x in (attrs.pool_size, attrs.strides, attrs.dilation)
+    )
+    (left, right), counted = _ints(attrs.padding), kind == "avg" and bool(attrs.count_include_pad)
+    pool = Pool2D(
+        row.shape, kind, kernel, (1, shape[2]), strides, (0, left, 0, right), dilation, counted
+    )
+    return algebra.reshape(anchors.layer(pool, row), shape)
+
+
 @recognises("relax.nn.adaptive_avg_pool2d")
 def _adaptive_pool2d(anchors: Anchors, call: relax.Call, data: Value) -> Value | None:
     def make(shape: tuple[int, ...], out_size: tuple[int, ...]) -> Pool2D | None:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from tvm.target import Target
 
+from tvm_ext.hardware import libraries
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
 from tvm_ext.kernels.registry import Implementation
-from tvm_ext.passes.graph import Choice
+from tvm_ext.passes.graph import Anchor, Choice
 from tvm_ext.passes.surroundings import Surroundings, pass_seconds
 from tvm_ext.records import record, store, versions
 from tvm_ext.support.errors import Error, suggest
@@ -31,6 +32,13 @@ def choose(
         return (choice.seconds or 0) + converting + apart
 
     return min(found, key=cost)
+
+
+def is_ours(anchor: Anchor, target: Target) -> bool:
+    """Whether the layer may merge with others: the user has not overridden or singled it out."""
+    usual = registry.implementations(anchor.workload, target)[0]
+    ours = usual.is_builtin or usual.library in libraries.LIBRARIES
+    return ours and not overrides.concerns(anchor.name)
 
 
 def candidates(name: str, workload: Workload, target: Target, arrives: str | None) -> list[Choice]:

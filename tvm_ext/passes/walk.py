@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.target import Target
 
 from tvm_ext._tvm import blocks
-from tvm_ext.passes import attention, fuse, norms, placement
+from tvm_ext.passes import attention, fuse, norms, placement, reshapes
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.lift import Graph, lift
 from tvm_ext.support.relax_utils import bindings, op_name
@@ -36,6 +36,7 @@ def rewrite(
         lifted = lift(block, builder, anchors)
         norms.join(lifted.roots, anchors)
         attention.join(lifted.roots, anchors, target)
+        reshapes.sink(lifted.roots, anchors, target)
         with placement.selecting(lifted.roots, target):
             fuse.run(lifted.roots, target, joins_chains)
         emit(name, lifted)

@@ -117,13 +117,21 @@ def timed_as(
 ) -> workloads.Workload:
     """The workload whose records in `source` count for `workload`.
 
-    That is itself if it has any. Otherwise it is what release cb4f470 fused of the same layer.
+    That is itself if it has any. Otherwise it is what release cb4f470 fused of the same layer. It
+    stopped at the reshape that may follow a dense layer or a 1-D convolution.
     """
     links = tuple(operands.cut(link, FIRST_STEPS) for link in operands.links(workload))
     earlier = replace(workload, links=links) if isinstance(workload, workloads.Chain) else links[0]
-    forms = itertools.product(offered, (layouts.PLAIN, layouts.BLOCKED))
-    own = (key_of(machine, each, workload, arrives) for each, arrives in forms)
-    return workload if earlier == workload or any(map(source.has, own)) else earlier
+    steps, shorter = operands.steps(earlier), []
+    is_row = isinstance(earlier, workloads.Conv2D) and earlier.shape[2] == 1 < earlier.shape[3]
+    if is_row or isinstance(earlier, workloads.Dense):
+        shorter = [operands.with_steps(earlier, steps[:n]) for n in reversed(range(len(steps)))]
+
+    def is_timed(layer: workloads.Workload) -> bool:
+        forms = itertools.product(offered, (layouts.PLAIN, layouts.BLOCKED))
+        return any(source.has(key_of(machine, each, layer, arrives)) for each, arrives in forms)
+
+    return next(filter(is_timed, dict.fromkeys([workload, earlier, *shorter])), earlier)
 
 
 def load(source: object) -> Store:

@@ -2,7 +2,7 @@
 
 from tvm_ext.workloads.base import Operand, Workload, ops
 from tvm_ext.workloads.chain import Chain
-from tvm_ext.workloads.conv2d import Conv2D
+from tvm_ext.workloads.conv2d import Conv2D, GatedConv2D
 from tvm_ext.workloads.epilogue import Step
 from tvm_ext.workloads.matmul import Attention, Matmul
 from tvm_ext.workloads.norm import Norm
@@ -17,6 +17,7 @@ __all__ = [
     "Chain",
     "Conv2D",
     "Dense",
+    "GatedConv2D",
     "Matmul",
     "Norm",
     "Operand",

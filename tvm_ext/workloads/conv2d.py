@@ -110,3 +110,17 @@ class Conv2D(Workload):
         if self.transposed:
             parts.append("transposed")
         return " ".join(parts) + describe(self)
+
+
+@dataclass(frozen=True)
+class GatedConv2D(Conv2D):
+    """A convolution of its data times a gate for each image and channel: squeeze-and-excite."""
+
+    op: ClassVar[str] = "gated_conv2d"
+
+    @property
+    def inputs(self) -> Sequence[Operand]:
+        return [*super().inputs, Operand("gate", (*self.shape[:2], 1, 1))]
+
+    def reference(self, *arrays: np.ndarray) -> np.ndarray:
+        return super().reference(arrays[0] * arrays[2], arrays[1])

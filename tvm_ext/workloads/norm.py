@@ -14,7 +14,8 @@ from tvm_ext.workloads.epilogue import Epilogue
 class Norm(Workload):
     """x / sqrt(mean(x * x) + epsilon), after taking away x's mean if `centred`.
 
-    The means are along the last axis, or with `channels` along the second of an NCHW `shape`.
+    The means are along the last axis, or with `channels` along the second of an NCHW `shape`. With
+    `summed`, x is the sum of two inputs.
     """
 
     op: ClassVar[str] = "norm"
@@ -24,6 +25,7 @@ class Norm(Workload):
     centred: bool = True
     channels: bool = False
     epilogue: Epilogue = ()
+    summed: bool = False
 
     @property
     def axis(self) -> int:
@@ -31,17 +33,17 @@ class Norm(Workload):
 
     @property
     def inputs(self) -> Sequence[Operand]:
-        return [Operand("data", self.shape)]
+        return [Operand(name, self.shape) for name in ("data", "addend")[: 1 + self.summed]]
 
     @property
     def outputs(self) -> Sequence[Operand]:
         return [Operand("out", self.shape, channel_axis=self.axis)]
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        x = arrays[0] - self.centred * arrays[0].mean(self.axis, keepdims=True)
+        x = np.sum(arrays, 0)
+        x = x - self.centred * x.mean(self.axis, keepdims=True)
         return x / np.sqrt((x * x).mean(self.axis, keepdims=True) + self.epsilon)
 
     def __str__(self) -> str:
-        return (
-            f"{text(self.shape)} axis {self.axis}{'' if self.centred else ' rms'}{describe(self)}"
-        )
+        kind = " rms" * (not self.centred) + " of a sum" * self.summed
+        return f"{text(self.shape)} axis {self.axis}{kind}{describe(self)}"

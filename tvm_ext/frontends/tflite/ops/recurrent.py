@@ -41,6 +41,8 @@ def _activation(options: LstmOptions | RnnOptions) -> Function:
 def _keeping(op: Operator, state: int, limit: float) -> Function:
     """What becomes of a value that is stored in a state: it is clipped, and maybe quantized."""
     grid = op.grid(state)
+    if grid is None and limit <= 0:
+        return recurrent.unchanged
 
     def keep(x: tirx.Expr) -> tirx.Expr:
         x = scalar.clip(x, -limit, limit) if limit > 0 else x
