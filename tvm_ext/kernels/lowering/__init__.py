@@ -36,7 +36,7 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
         s_tir.transform.LowerOpaqueBlock(),
     ):
         mod = step(mod)
-    func = mod["main"]
+    func = mod["main"].with_body(structural_map(mod["main"].body, (tirx.Sub, _shifted_ramp)))
     first: list[_Rewrite] = [(tirx.For, functools.partial(prefetching.rewrite, func.params))]
     rewrites: list[_Rewrite] = [(tirx.For, borders.rewrite), (tirx.AllocBuffer, _on_stack)]
     if not _has_emulated_floats(func):
@@ -48,6 +48,13 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
     if shapes:
         func = _called_with(func, shapes)
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]
+
+
+def _shifted_ramp(index: tirx.Sub) -> Expr:
+    """Compacting a buffer leaves a vector's index in a form that compacting it again refuses."""
+    if not isinstance(index.a, tirx.Ramp) or not isinstance(index.b, tirx.Broadcast):
+        return index
+    return tirx.Ramp(index.a.base - index.b.value, index.a.stride, index.a.lanes)
 
 
 def _has_emulated_floats(func: tirx.PrimFunc) -> bool:
