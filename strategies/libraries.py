@@ -9,9 +9,9 @@ from tvm.target import Target
 from tvm_ext import targets, workloads
 from tvm_ext.kernels.layouts import ANY, CHANNELS_LAST, PLAIN
 from tvm_ext.kernels.registry import Compute, OpStrategy, register_strategy
-from tvm_ext.schedules.libraries import calls, cudnn, dnnl, miopen, opencl_blas
+from tvm_ext.schedules.libraries import calls, cudnn, dnnl, miopen, opencl_blas, products
 from tvm_ext.strategies import tolerances
-from tvm_ext.workloads import Conv2D, Dense, Relu, Resize, Softmax, Workload, operands
+from tvm_ext.workloads import Conv2D, Dense, Matmul, Relu, Resize, Softmax, Workload, operands
 
 #: Whoever asks for a library gets it in place of our schedules, but not of their own.
 _PLEVEL = 18
@@ -72,6 +72,11 @@ def _register_products(library: str) -> None:
         compute = functools.partial(opencl_blas.dense, library == "clblas")
         return _route(workload, library, compute, pack=opencl_blas.pack_dense)
 
+    @register_strategy("matmul", f"lib:{library}")
+    def matmul(workload: Matmul, target: Target) -> OpStrategy:
+        compute = functools.partial(products.matmul, opencl_blas.GEMM, [library == "clblas"])
+        return _route(workload, library, compute)
+
 
 for _library in ("cudnn", "dnnl", "miopen"):
     _register_softmax_and_relu(_library)
@@ -89,6 +94,12 @@ def dnnl_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         out_layout=dnnl.layout(cpu, conv.out_channels),
         pack=dnnl.pack,
     )
+
+
+@register_strategy("matmul", "lib:dnnl")
+def dnnl_matmul(workload: Matmul, target: Target) -> OpStrategy:
+    """One primitive for the whole stack."""
+    return _route(workload, "dnnl", functools.partial(products.matmul, "dnnl_matmul", []))
 
 
 @register_strategy("resize", "lib:dnnl")

@@ -11,10 +11,12 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.conv2d_direct import flat_operands, is_pointwise
 from tvm_ext.schedules.libraries import calls
+from tvm_ext.schedules.libraries.products import Factor, product
 from tvm_ext.workloads import Conv2D, Dense
 
 VERSION = 1
 
+GEMM = "opencl_gemm"
 _MOST_GROUPS = 8
 
 
@@ -52,6 +54,13 @@ def _columns(conv: Conv2D, data: te.Tensor) -> te.Tensor:
     return te.compute(_columns_shape(conv), element, "columns")
 
 
+def _product(clblas: bool, left: te.Tensor, right: te.Tensor) -> te.Tensor:
+    """Of two plain stacks. The left one repeats, if it is the shorter."""
+    (groups, rows, depth), (batch, _, columns) = (map(int, each.shape) for each in (left, right))
+    factors = Factor.plain(groups, rows, depth), Factor.plain(batch, depth, columns)
+    return product(GEMM, (left, right), factors, batch, (rows, depth, columns), clblas)
+
+
 def conv2d(
     clblas: bool,
     cfg: Config,
@@ -61,10 +70,9 @@ def conv2d(
     *operands: te.Tensor,
 ) -> te.Tensor:
     """The stages "columns", the product, and "out". With `clblas`, that library comes first."""
-    batch, depth, pixels = _columns_shape(conv)
-    rows = conv.out_channels // conv.groups
+    rows, depth = conv.out_channels // conv.groups, _columns_shape(conv)[1]
     factors = [layouts.reshaped(weight, (conv.groups, rows, depth)), _columns(conv, data)]
-    sums = calls.call("opencl_gemm", factors, (batch, rows, pixels), clblas)
+    sums = _product(clblas, *factors)
     flat = flat_operands(conv.epilogue, operands, sums.shape)
 
     def finish(image: Expr, row: Expr, pixel: Expr) -> Expr:
@@ -90,6 +98,6 @@ def dense(
     """The product, and "out"."""
     rows = math.prod(workload.shape[:-1])
     matrix = layouts.reshaped(data, (1, rows, workload.shape[-1]))
-    sums = calls.call("opencl_gemm", [matrix, weight], (1, rows, workload.out_channels), clblas)
+    sums = _product(clblas, matrix, weight)
     flat = flat_operands(workload.epilogue, operands, sums.shape)
     return calls.finished(sums, workload.epilogue, flat, axis=2)

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -70,12 +71,14 @@ int clblasSgemm(int order, int transpose_a, int transpose_b, size_t m, size_t n,
                 uint32_t queue_count, void** queues, uint32_t wait_count, void* const* waits,
                 void** events) {
   if (!is_set_up) return kNotInitialized;
-  if (order || transpose_a || transpose_b || events) return kNotImplemented;
+  if (order || transpose_a > 1 || transpose_b > 1 || events) return kNotImplemented;
   if (!m || !n || !k) return kInvalidDim;
   if (queue_count != 1 || !queues || !wait_count != !waits) return kInvalidValue;
   arguments[0] = a_buffer, arguments[1] = b_buffer, arguments[2] = c_buffer;
   usleep(stand_in_microseconds);
   Matrix a{arguments[0], a_offset, lda, m, k}, b{arguments[1], b_offset, ldb, k, n};
+  if (transpose_a) std::swap(a.rows, a.cols);
+  if (transpose_b) std::swap(b.rows, b.cols);
   Matrix c{arguments[2], c_offset, ldc, m, n};
   int which = 0;
   for (Matrix* each : {&a, &b, &c}) {
@@ -84,7 +87,10 @@ int clblasSgemm(int order, int transpose_a, int transpose_b, size_t m, size_t n,
   for (size_t row = 0; row < m; ++row) {
     for (size_t col = 0; col < n; ++col) {
       double sum = 0;
-      for (size_t at = 0; at < k; ++at) sum += double(a(row, at)) * b(at, col);
+      for (size_t at = 0; at < k; ++at) {
+        double left = transpose_a ? a(at, row) : a(row, at);
+        sum += left * (transpose_b ? b(col, at) : b(at, col));
+      }
       c(row, col) = alpha * sum + (beta ? beta * c(row, col) : 0);
     }
   }

@@ -1,4 +1,4 @@
-// conv2d, softmax, relu and resize through oneDNN.
+// conv2d, matmul, softmax, relu and resize through oneDNN.
 //
 // Calls overlap. A primitive does not change once it is made, and a call writes only to its own
 // result and workspace.
@@ -7,6 +7,7 @@
 
 #include "openmp.h"
 #include "plans.h"
+#include "product.h"
 
 namespace {
 
@@ -250,6 +251,40 @@ class Convolution : public Plan {
   std::map<Key, Buffer> packed_;
 };
 
+class Matmul : public Plan {
+ public:
+  explicit Matmul(const Call& call) : product_(call), primitive_(Describe(product_)) {}
+
+  void Run(const Call& call, Workspace& workspace) {
+    float *left = static_cast<float*>(call.data(0)), *right = static_cast<float*>(call.data(1));
+    primitive_.Run({{kSource, primitive_.Wants(kQuerySource), left + product_.left.offset},
+                    {kWeights, primitive_.Wants(kQueryWeights), right + product_.right.offset},
+                    {kResult, primitive_.Wants(kQueryResult), call.out()}},
+                   workspace);
+  }
+
+ private:
+  // oneDNN broadcasts a stack of one matrix.
+  static Owned Strided(const Factor& factor, int64_t rows, int64_t columns) {
+    int64_t sizes[] = {factor.count, rows, columns}, strides[] = {factor.step, factor.stride, 1};
+    if (factor.count == 1) strides[0] = factor.stride * (factor.transposed ? columns : rows);
+    if (factor.transposed) std::swap(strides[1], strides[2]);
+    return {Make(lib().dnnl_memory_desc_create_with_strides, 3, sizes, kFloat, strides),
+            lib().dnnl_memory_desc_destroy};
+  }
+
+  static Handle Describe(const Product& p) {
+    Owned options = Options();
+    Check(lib().dnnl_primitive_attr_set_fpmath_mode(options, kStrictMath));
+    return Make(lib().dnnl_matmul_primitive_desc_create, engine(), Strided(p.left, p.rows, p.depth),
+                Strided(p.right, p.depth, p.columns), nullptr, Plain({p.batch, p.rows, p.columns}),
+                options);
+  }
+
+  Product product_;
+  Primitive primitive_;
+};
+
 // One tensor to another, in their own layouts.
 template <Handle (*Describe)(const Call&, Handle, Handle)>
 class Unary : public Plan {
@@ -286,6 +321,7 @@ Handle Resize(const Call& call, Handle source, Handle result) {
 }  // namespace
 
 TVM_EXT_ROUTE(tvm_ext_dnnl_conv2d, Convolution)
+TVM_EXT_ROUTE(tvm_ext_dnnl_matmul, Matmul)
 TVM_EXT_ROUTE(tvm_ext_dnnl_relu, Unary<Relu>)
 TVM_EXT_ROUTE(tvm_ext_dnnl_softmax, Unary<Softmax>)
 TVM_EXT_ROUTE(tvm_ext_dnnl_resize, Unary<Resize>)

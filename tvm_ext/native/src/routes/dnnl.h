@@ -46,6 +46,7 @@ struct Dnnl : Library {
   TVM_EXT_DNNL(stream_wait, Handle);
   TVM_EXT_DNNL(stream_destroy, Handle);
   TVM_EXT_DNNL(memory_desc_create_with_tag, Handle*, int, Sizes, int, int);
+  TVM_EXT_DNNL(memory_desc_create_with_strides, Handle*, int, Sizes, int, Sizes);
   TVM_EXT_DNNL(memory_desc_equal, Handle, Handle);
   TVM_EXT_FUNCTION(size_t, dnnl_memory_desc_get_size, Handle);
   TVM_EXT_DNNL(memory_desc_destroy, Handle);
@@ -68,6 +69,8 @@ struct Dnnl : Library {
                int, Handle);
   TVM_EXT_DNNL(resampling_forward_primitive_desc_create, Handle*, Handle, int, int, const float*,
                Handle, Handle, Handle);
+  TVM_EXT_DNNL(matmul_primitive_desc_create, Handle*, Handle, Handle, Handle, Handle, Handle,
+               Handle);
   TVM_EXT_DNNL(reorder_primitive_desc_create, Handle*, Handle, Handle, Handle, Handle, Handle);
   TVM_EXT_FUNCTION(Handle, dnnl_primitive_desc_query_md, Handle, int, int);
   TVM_EXT_DNNL(primitive_desc_destroy, Handle);

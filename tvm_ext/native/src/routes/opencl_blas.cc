@@ -1,10 +1,10 @@
 // Matrix products through clBLAS or CLBlast, on our OpenCL queue and buffers.
 
-#include "route.h"
+#include "product.h"
 
 namespace {
 
-// Row-major and untransposed, in each library's numbers.
+// Row-major and untransposed, in each library's numbers. Transposed is the next number.
 enum : int { kClblasRows = 0, kClblasAsIs = 0, kClblastRows = 101, kClblastAsIs = 111 };
 
 #define TVM_EXT_GEMM \
@@ -60,23 +60,26 @@ Handle MemoryOf(void* data) { return *static_cast<Handle*>(data); }
 // clBLAS keeps its kernels' arguments in globals, so the calls of all models take turns.
 std::mutex& turn = OneForTheProcess<std::mutex>("tvm_ext.opencl_blas.mutex");
 
-// Tensors: A (groups, m, k), B (batch, k, n) and C (batch, m, n), with C[i] = A[i % groups] B[i].
-// Number: whether clBLAS comes first.
+// Numbers: the product's, and whether clBLAS comes first.
 struct Gemm {
   static void Run(const Call& call) {
-    bool use_clblas = call.number(0) && clblas().clblasSgemm;
+    bool use_clblas = call.number(Product::kCount) && clblas().clblasSgemm;
     Handle queue = Queue(call.device().device_id);
     Handle a = MemoryOf(call.data(0)), b = MemoryOf(call.data(1)), c = MemoryOf(call.out());
-    const int64_t *left = call.tensor(0).shape, *right = call.tensor(1).shape;
-    size_t groups = left[0], m = left[1], k = left[2], batch = right[0], n = right[2];
-    for (size_t i = 0; i < batch; ++i) {
-      size_t in_a = i % groups * m * k, in_b = i * k * n, in_c = i * m * n;
+    Product product(call);
+    const Factor &left = product.left, &right = product.right;
+    size_t m = product.rows, k = product.depth, n = product.columns;
+    for (int64_t i = 0; i < product.batch; ++i) {
+      auto multiply = [&](auto gemm, int rows, int as_is, auto... rest) {
+        return gemm(rows, as_is + left.transposed, as_is + right.transposed, m, n, k, 1, a,
+                    left.Start(i), left.stride, b, right.Start(i), right.stride, 0, c, i * m * n, n,
+                    rest...);
+      };
       int status =
           use_clblas
-              ? clblas().clblasSgemm(kClblasRows, kClblasAsIs, kClblasAsIs, m, n, k, 1, a, in_a, k,
-                                     b, in_b, n, 0, c, in_c, n, 1, &queue, 0, nullptr, nullptr)
-              : clblast().CLBlastSgemm(kClblastRows, kClblastAsIs, kClblastAsIs, m, n, k, 1, a,
-                                       in_a, k, b, in_b, n, 0, c, in_c, n, &queue, nullptr);
+              ? multiply(clblas().clblasSgemm, kClblasRows, kClblasAsIs, 1, &queue, 0, nullptr,
+                         nullptr)
+              : multiply(clblast().CLBlastSgemm, kClblastRows, kClblastAsIs, &queue, nullptr);
       if (status) {
         Fail(std::string(use_clblas ? "clBLAS" : "CLBlast") + " failed with status " +
              std::to_string(status) + ".");
