@@ -9,15 +9,21 @@ from tvm_ext._tvm import linking
 from tvm_ext.codegen import call_list, objects, shared_library
 from tvm_ext.codegen.flat import Flat
 from tvm_ext.codegen.scheduled import Scheduled, blaming_tvm
+from tvm_ext.hardware.systems import System, system_of, triple_of
 from tvm_ext.kernels.lowering.tir import find
 from tvm_ext.native import pool
 from tvm_ext.runtime import vm
+from tvm_ext.runtime.deploy import STANDALONE_REMEDY
 from tvm_ext.runtime.model import Code, Run
 from tvm_ext.support import files, progress
+from tvm_ext.support.errors import Error
 
 
 def build(scheduled: Scheduled) -> Code:
     """A flat list of calls where that can be, else kernel by kernel, and else as one module."""
+    system = system_of(triple_of(scheduled.manifest.target["tvm"]))
+    if system not in (System.LINUX, System.MUSL, System.OTHER):
+        return Foreign(scheduled, system)
     if not _can_be_apart(scheduled):
         return Whole(scheduled)
     if not scheduled.is_stock:
@@ -37,6 +43,20 @@ def _can_be_apart(scheduled: Scheduled) -> bool:
     if "external_mods" in mod.attrs or any(find(func.body, tvm.ir.GlobalVar) for func in kernels):
         return False
     return pool.library(targets.host_arch(target)) is not None
+
+
+class Foreign:
+    """For a system that could not load a saved model. Its layers can still be explained."""
+
+    def __init__(self, scheduled: Scheduled, system: System) -> None:
+        self.manifest = scheduled.manifest
+        self._cause = f"The model is for {system}, but models are saved and run as Linux libraries."
+
+    def start(self, device: int | str | None) -> Run:
+        raise Error(self._cause, STANDALONE_REMEDY)
+
+    def save(self, path: files.PathLike) -> None:
+        raise Error(self._cause, STANDALONE_REMEDY)
 
 
 class Whole:

@@ -1,19 +1,20 @@
 """A model as a flat list of kernel calls, whose tensors share one arena by their lifetimes."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
 import tvm
 from tvm import relax, s_tir, tirx
 from tvm_ffi import structural_equal
 
 from tvm_ext._tvm import stack
+from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.kernels.lowering.tir import find
 from tvm_ext.passes import vm
-from tvm_ext.runtime.calls import ALIGNMENT
-from tvm_ext.support.relax_utils import bindings, is_static, op_name, static_shape
+from tvm_ext.runtime.calls import aligned
+from tvm_ext.support.relax_utils import bindings, byte_count, is_static, op_name, size_in_bytes
 
 
 @dataclass(eq=False)
@@ -51,47 +52,107 @@ class CallList:
     weight_bytes: int = 0
     arena_bytes: int = 0
 
+    def add_scratch(self, sizes: Mapping[str, int]) -> None:
+        """Give each call a last argument: as many bytes of its own as its kernel has in `sizes`."""
+        self.calls = [
+            Call(kernel, [*arguments, _whole("arena", sizes[kernel])] if kernel else arguments)
+            for kernel, arguments in self.calls
+        ]
+        self.arena_bytes = _share_arena(self.calls)
 
-class _NeedsVmError(Exception):
-    pass
+    def joined_weights(self) -> np.ndarray:
+        joined = aligned(self.weight_bytes)[0]
+        joined[:] = 0
+        for start, tensor in self.weights.items():
+            contents = tensor.numpy().reshape(-1).view(np.uint8)
+            joined[start : start + contents.size] = contents
+        return joined
+
+    def statements(self, call: Callable[[str, list[str]], str]) -> Iterator[str]:
+        """The calls in C, on the byte pointers `ends[]`, `arena` and `weights`.
+
+        `call` writes one, from its kernel's name and its arguments' addresses.
+        """
+        for kernel, arguments in self.calls:
+            addresses = list(map(_address, arguments))
+            if kernel:
+                yield call(kernel, addresses)
+            elif arguments[0].size:
+                yield f"__builtin_memcpy({addresses[1]}, {addresses[0]}, {arguments[0].size});"
+
+
+def _address(place: Place) -> str:
+    memory, offset, _ = place
+    if memory.home == "ends":
+        return f"ends[{memory.start}] + {offset}"
+    return f"{memory.home} + {memory.start + offset}"
+
+
+class NeedsVmError(Exception):
+    """The model is no flat list. `culprit` is a kernel's, an operator's or a variable's name."""
+
+    def __init__(self, culprit: str, reason: str) -> None:
+        super().__init__(culprit, reason)
+        self.culprit, self.reason = culprit, reason
 
 
 def of(mod: tvm.IRModule, unaligned: Collection[int]) -> CallList | None:
-    """The list for a scheduled module, or None if it has control flow, open shapes or other calls.
+    """What `required` gives, or None."""
+    try:
+        return required(mod, unaligned)
+    except NeedsVmError:
+        return None
+
+
+def required(mod: tvm.IRModule, unaligned: Collection[int]) -> CallList:
+    """The list for a scheduled module that has no control flow, open shapes or other calls.
 
     `unaligned` gives the inputs whose readers take any address; the others are copied first.
     """
-    functions = [func for func in mod.functions.values() if isinstance(func, relax.Function)]
     main = mod["main"]
-    if len(functions) > 1 or not all(is_static(each.ty) for each in main.params):
-        return None
+    for param in main.params:
+        if not is_static(param.ty):
+            raise NeedsVmError(param.name, "has a shape that is not fixed")
     for binding in bindings(main):
-        # Such a call could write to an input or to the weights.
-        if not is_static(binding.var.ty) or op_name(binding.value) == "relax.call_tir_inplace":
-            return None
-    try:
-        made = _Lister(vm.with_explicit_memory(mod), unaligned).made
-    except _NeedsVmError:
-        return None
+        value = binding.value
+        if isinstance(value, relax.If | relax.Function):
+            raise NeedsVmError(_culprit(value), "is control flow")
+        if not is_static(binding.var.ty):
+            is_size = op_name(value) == "relax.tensor_to_shape"
+            culprit = binding.var.name if is_size else _culprit(value)
+            raise NeedsVmError(culprit, "has a shape that depends on the data")
+        if op_name(value) == "relax.call_tir_inplace":
+            raise NeedsVmError(_culprit(value), "could write to an input or to the weights")
+    for var, func in mod.functions.items():
+        if isinstance(func, relax.Function) and var.name_hint != "main":
+            raise NeedsVmError(var.name_hint, "is control flow")
+    made = _Lister(vm.with_explicit_memory(mod), unaligned).made
     made.arena_bytes = _share_arena(made.calls)
     return made
 
 
-def _bytes(shape: Sequence[int], dtype: object) -> int:
-    return math.prod(map(int, shape)) * -(-tvm.DataType(str(dtype)).bits // 8)
+def _culprit(expr: relax.Expr) -> str:
+    """The function that `expr` calls, or else its kind."""
+    parts = [expr.op, *expr.args[:1]] if isinstance(expr, relax.Call) else []
+    for part in parts:
+        if isinstance(part, tvm.ir.GlobalVar):
+            return str(part.name_hint)
+        if isinstance(part, relax.ExternFunc):
+            return str(part.global_symbol)
+    return op_name(expr).removeprefix("relax.") or type(expr).__name__
 
 
 def _size(ty: relax.Type) -> int:
-    if (shape := static_shape(ty)) is None:
-        raise _NeedsVmError
-    return _bytes(shape, ty.dtype)
+    if (size := size_in_bytes(ty)) is None:
+        raise NeedsVmError(str(ty), "is no tensor of a fixed shape")
+    return size
 
 
 def _whole(home: Literal["arena", "weights", "ends"], size: int, start: int = 0) -> Place:
     return Place(Memory(home, size, start), 0, size)
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
@@ -140,11 +201,11 @@ class _Lister:
                 memory, offset, _ = self._tensor(expr.args[0])
                 if int(expr.args[3]) % ALIGNMENT == 0:
                     return Place(memory, offset + int(expr.args[3]), _size(expr.ty))
-        raise _NeedsVmError
+        raise NeedsVmError(_culprit(expr), "calls TVM's runtime")
 
     def _tensor(self, expr: relax.Expr) -> Place:
         if not isinstance(place := self._of(expr), Place):
-            raise _NeedsVmError
+            raise NeedsVmError(_culprit(expr), "is a tuple where a tensor is due")
         return place
 
     def _constant(self, constant: tvm.ir.GenericConst) -> Place:
@@ -156,7 +217,7 @@ class _Lister:
                 return place
         place = _whole("weights", size, self.made.weight_bytes)
         self.made.weights[self.made.weight_bytes] = constant.value
-        self.made.weight_bytes += _padded(max(size, 1))
+        self.made.weight_bytes += padded(max(size, 1))
         alike.append((constant, place))
         return place
 
@@ -164,7 +225,7 @@ class _Lister:
         if name not in self._scratch:
             func = self._mod[name]
             if not isinstance(func, tirx.PrimFunc) or not _stands_alone(func):
-                raise _NeedsVmError
+                raise NeedsVmError(name, "calls TVM's runtime")
             self.made.kernels[name], self._scratch[name] = _with_scratch_arguments(func)
         scratch = [_whole("arena", size) for size in self._scratch[name]]
         self.made.calls.append(Call(name, [*arguments, *scratch]))
@@ -186,18 +247,18 @@ def _with_scratch_arguments(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[in
     root = func.body.block if isinstance(func.body, s_tir.SBlockRealize) else None
     if root is None or root.alloc_buffers or not isinstance(root.body, tirx.SeqStmt):
         return func, []
-    buffers = [each.buffer for each in root.body.seq if _scratch_bytes(each)]
-    sizes = list(filter(None, map(_scratch_bytes, root.body.seq)))
-    body = tirx.SeqStmt([tirx.Evaluate(0) if _scratch_bytes(x) else x for x in root.body.seq])
+    buffers = [each.buffer for each in root.body.seq if scratch_bytes(each)]
+    sizes = list(filter(None, map(scratch_bytes, root.body.seq)))
+    body = tirx.SeqStmt([tirx.Evaluate(0) if scratch_bytes(x) else x for x in root.body.seq])
     body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
     return tirx.PrimFunc([*func.params, *buffers], body, attrs=func.attrs), sizes
 
 
-def _scratch_bytes(statement: tirx.Stmt) -> int:
+def scratch_bytes(statement: tirx.Stmt) -> int:
     """0 unless it allocates what belongs in the arena."""
     if not isinstance(statement, tirx.AllocBuffer) or not _is_fixed(buffer := statement.buffer):
         return 0
-    size = _bytes(buffer.ty.shape, buffer.ty.dtype)
+    size = byte_count(buffer.ty.shape, buffer.ty.dtype)
     return size if size >= stack.TVM_LIMIT else 0
 
 
@@ -220,6 +281,6 @@ def _share_arena(calls: Sequence[Call]) -> int:
         for rival in sorted(rivals, key=lambda each: each.start):
             if memory.start + memory.size <= rival.start:
                 break
-            memory.start = max(memory.start, _padded(rival.start + rival.size))
+            memory.start = max(memory.start, padded(rival.start + rival.size))
         placed.append(memory)
-    return max((_padded(each.start + each.size) for each in placed), default=0)
+    return max((padded(each.start + each.size) for each in placed), default=0)

@@ -1,14 +1,13 @@
 """Finishes a list of calls as native code, which runs without TVM's virtual machine."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from tvm_ext import targets
 from tvm_ext.codegen import objects, shared_library
-from tvm_ext.codegen.call_list import CallList, Place
+from tvm_ext.codegen.call_list import CallList
 from tvm_ext.codegen.scheduled import Scheduled, blaming_tvm, with_manifest
 from tvm_ext.native import pool
 from tvm_ext.passes import routes, vm
@@ -38,11 +37,7 @@ class Flat:
         ends = len(main.params) + len(tensor_types(main.ret_ty))
         self._parts = {f"{number}.o": each for number, each in enumerate(code)}
         self._parts["calls.c"] = "\n".join([*_source(listed, symbols, ends), ""]).encode()
-        self._weights = calls.aligned(listed.weight_bytes)[0]
-        self._weights[:] = 0
-        for start, tensor in listed.weights.items():
-            contents = tensor.numpy().reshape(-1).view(np.uint8)
-            self._weights[start : start + contents.size] = contents
+        self._weights = listed.joined_weights()
 
     def start(self, device: int | str | None) -> Run:
         library = shared_library.in_memory(self._parts, routes.modules(self._target), self._arch)
@@ -53,7 +48,7 @@ class Flat:
             calls.WEIGHTS: self._weights.data,
             pool.EMBEDDED: pool.library(self._arch) or b"",
         }
-        parts = {**self._parts, **data, "data.s": "\n".join([*_assembly(data), ""]).encode()}
+        parts = {**self._parts, **data, "data.s": objects.embedding(data).encode()}
         with blaming_tvm(), self._target:
             shell = with_manifest(vm.finish(self._shell(), self._target), self.manifest)
             executable = relax.build(shell, self._target, relax_pipeline=None)
@@ -88,36 +83,16 @@ def _nested(ty: relax.Type, leaves: Iterator[relax.Expr]) -> relax.Expr:
     return next(leaves)
 
 
-def _address(place: Place) -> str:
-    memory, offset, _ = place
-    if memory.home == "ends":
-        return f"ends[{memory.start}] + {offset}"
-    return f"{memory.home} + {memory.start + offset}"
-
-
 def _source(listed: CallList, symbols: Mapping[str, str], ends: int) -> Iterator[str]:
     """Only numbers and hashes are written, so nothing from the model can become code."""
     for symbol, count in {symbols[x]: len(f.params) for x, f in listed.kernels.items()}.items():
         yield f"int {symbol}({', '.join(['char*'] * count) or 'void'});"
     yield f"const __SIZE_TYPE__ {calls.ARENA_BYTES} = {listed.arena_bytes};"
     yield f"int {calls.ENTRY}(char* const* ends, char* arena, char* weights) {{"
-    for kernel, arguments in listed.calls:
-        addresses = list(map(_address, arguments))
-        if kernel:
-            yield f"  if ({symbols[kernel]}({', '.join(addresses)})) return -1;"
-        elif arguments[0].size:
-            yield f"  __builtin_memcpy({addresses[1]}, {addresses[0]}, {arguments[0].size});"
+    yield from listed.statements(lambda x, at: f"if ({symbols[x]}({', '.join(at)})) return -1;")
     yield "  return 0;\n}"
     names = [f"end{position}" for position in range(ends)]
     yield f"extern char {calls.WEIGHTS}[] __attribute__((weak));"
     yield f"int {_SPREAD_ENTRY}({', '.join(f'char* {name}' for name in (*names, 'arena'))}) {{"
     yield f"  char* ends[] = {{{', '.join([*names, '0'])}}};"
     yield f"  return {calls.ENTRY}(ends, arena, {calls.WEIGHTS});\n}}"
-
-
-def _assembly(names: Iterable[str]) -> Iterator[str]:
-    """Read-only data from the files that have the symbols' names."""
-    yield '.section .note.GNU-stack,"",%progbits\n.section .rodata'
-    for name in names:
-        yield f".balign {calls.ALIGNMENT}\n.global {name}, {name}_end"
-        yield f'{name}: .incbin "{name}"\n{name}_end:'

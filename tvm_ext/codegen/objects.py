@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,12 +14,21 @@ from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.hardware import probe
+from tvm_ext.hardware.cpus import ALIGNMENT
+from tvm_ext.hardware.systems import System
 from tvm_ext.native import kernel_cache
 from tvm_ext.support import progress
 from tvm_ext.support.versions import SUPPORTED
 
 #: None of TVM's own, so its passes leave the function's arguments as they are.
 _PLAIN_C = 3
+#: The name of the TIR pipeline for such functions.
+PIPELINE = __name__
+_READ_ONLY = {
+    System.WINDOWS: '.section .rdata,"dr"',
+    System.MACOS: ".section __TEXT,__const",
+    System.WASM: '.section .rodata.weights,"",@',
+}
 
 
 def taking_pointers(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -49,6 +58,8 @@ def _name_the_device(
     if func.attrs.get("calling_conv") != _PLAIN_C:
         return func
     body = _noting("default", "device_id", 0, func.body)
+    # As a module's entry it would get a second copy, under TVM's name for that.
+    func = func.without_attr("tirx.is_entry_func")
     return func.with_body(_noting("default", "device_type", tvm.cpu().dlpack_device_type(), body))
 
 
@@ -57,7 +68,7 @@ def _pipeline() -> tuple[Pass, ...]:
     return tvm.transform.Sequential([lowering, _name_the_device]), *finishing
 
 
-tirx.register_tir_pipeline(__name__, _pipeline)
+tirx.register_tir_pipeline(PIPELINE, _pipeline)
 
 
 def symbol(func: tirx.PrimFunc, target: Target) -> str:
@@ -73,20 +84,43 @@ def compiled(kernels: Mapping[str, tirx.PrimFunc], target: Target) -> list[bytes
     def compile_one(name: str) -> bytes:
         mod = tvm.IRModule({name: kernels[name].with_attr("global_symbol", name)})
         with target, tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
-            tirx.build(mod, target, __name__).write_to_file(path := f"{folder}/kernel.o")
-            code = Path(path).read_bytes()
-        kernel_cache.put(name, code)
-        return code
+            tirx.build(mod, target, PIPELINE).write_to_file(path := f"{folder}/kernel.o")
+            return Path(path).read_bytes()
 
-    found = {name: code for name in kernels if (code := kernel_cache.get(name))}
-    missing = [name for name in kernels if name not in found]
-    # TVM's passes and LLVM run without Python's lock, so threads fill the cores.
-    pool = ThreadPoolExecutor(len(probe.physical_cores()))
-    try:
-        progress.report("Compiling kernels", len(found), len(kernels))
-        for name, code in zip(missing, pool.map(compile_one, missing), strict=True):
-            found[name] = code
-            progress.report("Compiling kernels", len(found), len(kernels))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return [found[name] for name in kernels]
+    def compile_all(names: list[str]) -> Iterator[tuple[str, bytes]]:
+        # TVM's passes and LLVM run without Python's lock, so threads fill the cores.
+        pool = ThreadPoolExecutor(len(probe.physical_cores()))
+        try:
+            yield from zip(names, pool.map(compile_one, names), strict=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    return through_cache(list(kernels), compile_all)
+
+
+def through_cache(
+    names: Sequence[str], compile_all: Callable[[list[str]], Iterable[tuple[str, bytes]]]
+) -> list[bytes]:
+    """What the cache has for each name. `compile_all` makes the others, in any order."""
+    found = {name: code for name in names if (code := kernel_cache.get(name))}
+    progress.report("Compiling kernels", len(found), len(names))
+    for name, code in compile_all([name for name in names if name not in found]):
+        kernel_cache.put(name, code)
+        found[name] = code
+        progress.report("Compiling kernels", len(found), len(names))
+    return [found[name] for name in names]
+
+
+def embedding(names: Iterable[str], system: System = System.LINUX, hidden: bool = False) -> str:
+    """Assembly for read-only data, from the files that have the symbols' names."""
+    lines = [_READ_ONLY.get(system, '.section .note.GNU-stack,"",%progbits\n.section .rodata')]
+    for name in names:
+        label = f"_{name}" if system is System.MACOS else name
+        lines += [f".balign {ALIGNMENT}", f".globl {label}", f'{label}: .incbin "{name}"']
+        if system is System.WASM:
+            lines.append(f".size {label}, . - {label}")
+        if not hidden:
+            lines += [f".globl {label}_end", f"{label}_end:"]
+        elif system is not System.WINDOWS:
+            lines.append(f".{'private_extern' if system is System.MACOS else 'hidden'} {label}")
+    return "\n".join([*lines, ""])

@@ -3,16 +3,16 @@
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
 
 from tvm_ext import zoo
-from tvm_ext.frontends import formats
+from tvm_ext.frontends import formats, port_scales
 from tvm_ext.frontends.shapes import Shapes, checked
 from tvm_ext.support import forking
 from tvm_ext.support.errors import Error, gist
@@ -27,6 +27,7 @@ class Imported(NamedTuple):
     module: tvm.IRModule
     input_names: Sequence[str]
     output_names: Sequence[str]
+    scales: Mapping[str, port_scales.Scale] = MappingProxyType({})
 
 
 def import_model(
@@ -41,7 +42,7 @@ def import_model(
     """
     try:
         with _one_at_a_time.value:
-            module, input_names, output_names = _dispatch(model, checked(shapes), example_inputs)
+            module, inputs, outputs, scales = _dispatch(model, checked(shapes), example_inputs)
     except Error:
         raise
     except Exception as error:  # A malformed model can fail anywhere in TVM's frontends.
@@ -50,9 +51,11 @@ def import_model(
             f"Cannot import {label}: {gist(error)}",
             "Check that it runs in the framework that it came from.",
         ) from error
-    names = {"tvm_ext.input_names": list(input_names), "tvm_ext.output_names": list(output_names)}
+    names = {"tvm_ext.input_names": list(inputs), "tvm_ext.output_names": list(outputs)}
     # The TFLite frontend lists its constants under "params" although they are already bound.
-    module["main"] = module["main"].without_attr("params").with_attrs(names)
+    module["main"] = (
+        module["main"].without_attr("params").with_attrs(names | port_scales.as_attrs(scales))
+    )
     if not all(isinstance(block, relax.DataflowBlock) for block in module["main"].body.blocks):
         module = relax.transform.ConvertToDataflow(1)(module)
     return module

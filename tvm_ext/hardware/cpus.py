@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 KIB = 1024
 FLOAT_BYTES = 4
+#: Kernels assume that what they are passed starts at a multiple of this many bytes.
+ALIGNMENT = 64
 
 #: For each architecture: its LLVM triple, and the CPU to assume when none is named.
 ARCHITECTURES = {

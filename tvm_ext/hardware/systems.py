@@ -1,7 +1,8 @@
 """Operating systems, as LLVM's triples name them, and the presets for those other than Linux."""
 
 import enum
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 
 class System(enum.StrEnum):
@@ -30,10 +31,25 @@ _WORDS = {
 }
 
 
+def triple_of(target: Mapping[str, Any]) -> str:
+    """That of a target's CPU, from the target's JSON. It is empty for this machine."""
+    return str(target.get("mtriple") or target.get("host", {}).get("mtriple", ""))
+
+
 def system_of(triple: str) -> System:
     """A triple that is empty, or only an architecture, means this machine's system."""
     unnamed = System.OTHER if "-" in triple else System.LINUX
     return next((system for word, system in _WORDS.items() if word in triple), unnamed)
+
+
+def with_vendor(triple: str) -> str:
+    """`triple` with each word in its place. Compilers mend the usual short forms; TVM does not.
+
+    LLVM would take "linux" for the vendor, and miss the system's calling convention.
+    """
+    arch, *rest = triple.replace("mingw32", "windows-gnu").split("-")
+    is_short = len(rest) < 3 and rest[:1] in (["linux"], ["none"], ["windows"])
+    return "-".join([arch, *(["unknown"] if is_short else []), *rest])
 
 
 class Preset(NamedTuple):

@@ -15,6 +15,8 @@ from tvm_ext.support.versions import SUPPORTED
 
 ARCHITECTURES = ("x86_64", "aarch64")
 LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so")
+#: It needs NVIDIA's driver and CUDA 13, so it is loaded only for a model that uses it.
+CUDA_LIBRARY = "libtvm_runtime_cuda.so"
 LICENCES = {
     "tvm-LICENSE": "tvm/LICENSE",
     "tvm-NOTICE": "tvm/NOTICE",
@@ -23,6 +25,7 @@ LICENCES = {
 _MEMBERS = {
     "libtvm_ffi.so": "tvm_ffi/lib/libtvm_ffi.so",
     "libtvm_runtime.so": "tvm/lib/libtvm_runtime.so",
+    CUDA_LIBRARY: f"tvm/lib/{CUDA_LIBRARY}",
     **LICENCES,
 }
 _DOWNLOAD_SECONDS = 600
@@ -39,7 +42,7 @@ def installed_library(name: str) -> str:
 
 
 def runtime_folder(arch: str) -> Path:
-    """A folder with `LIBRARIES` and `LICENCES`. Another architecture's come from its wheels."""
+    """A folder with the libraries and `LICENCES`. Another architecture's come from its wheels."""
     if arch not in ARCHITECTURES:
         raise Error(
             f"TVM publishes no runtime for {arch}.",

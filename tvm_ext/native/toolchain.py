@@ -1,4 +1,4 @@
-"""Finds and runs the compilers and linkers for Linux on an architecture."""
+"""Finds and runs the compilers and linkers for an architecture."""
 
 import os
 import shutil
@@ -55,9 +55,19 @@ def linker(arch: str) -> list[str]:
     raise MissingToolError(f"Saving a model for {arch} needs a linker.", _install("gcc", arch))
 
 
-def run(command: Sequence[str | Path], folder: Path | None = None) -> str:
-    """What a tool prints."""
-    remedy = "It must be a working GCC 9 or later, with room in the temporary folder."
+def llvm(name: str) -> str | None:
+    """One of LLVM's programs, such as "clang". Debian adds the version to their names."""
+    return _first(name, *(f"{name}-{version}" for version in range(30, 13, -1)))
+
+
+def gnu(name: str, arch: str) -> str | None:
+    """One of the GNU programs, such as "ar", for Linux on `arch`."""
+    return _first(f"{_prefix(arch)}{name}")
+
+
+def run(command: Sequence[str | Path], folder: Path | None = None, kind: str = "GCC 9") -> str:
+    """What a tool prints. `kind` names the oldest release of its family that works."""
+    remedy = f"It must be a working {kind} or later, with room in the temporary folder."
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=folder)
     except OSError as error:

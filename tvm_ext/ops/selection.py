@@ -14,7 +14,8 @@ from tvm_ext.support.code import Code, Ref
 def sizes_of(values: Array) -> list[tirx.Var]:
     """A symbolic size for each element of a vector."""
     builder, sizes = site.get().builder, [tirx.Var("size", "int64") for _ in range(*values.shape)]
-    shape = builder.emit(relax.op.tensor_to_shape(values.astype("int64").expr))
+    # Whatever refuses a size that depends on the data tells this name.
+    shape = builder.emit(relax.op.tensor_to_shape(values.astype("int64").expr), site.get().node)
     builder.match_cast(shape, relax.ShapeType(sizes))
     return sizes
 

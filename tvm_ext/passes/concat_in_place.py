@@ -12,13 +12,11 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from tvm_ext.hardware.cpus import FLOAT_BYTES
+from tvm_ext.hardware.cpus import ALIGNMENT, FLOAT_BYTES
 from tvm_ext.passes.kernels import OWN_KERNEL, sealed
 from tvm_ext.support.relax_utils import op_name, static_shape
 
 _NAME = "concat.in_place"
-#: Kernels assume that every argument starts at a multiple of this many bytes.
-_ALIGNMENT = 64
 
 
 def call(builder: relax.BlockBuilder, parts: Sequence[relax.Expr]) -> relax.Expr:
@@ -98,7 +96,7 @@ def _settle(mod: tvm.IRModule, block: Any, joins: Container[Any]) -> dict[Any, t
         sizes = [FLOAT_BYTES * math.prod(static_shape(part.ty) or ()) for part in parts]
         in_place = []
         for position, (part, start) in enumerate(zip(parts, _starts(sizes), strict=True)):
-            if part in allocations and allocations[part] not in homes and start % _ALIGNMENT == 0:
+            if part in allocations and allocations[part] not in homes and start % ALIGNMENT == 0:
                 homes[allocations[part]] = outermost, base + start
                 in_place.append(position)
         mod[join.op] = _kernel(parts, in_place)

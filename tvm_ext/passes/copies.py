@@ -7,8 +7,7 @@ import tvm
 from tvm import relax
 
 from tvm_ext.kernels.layer import Copy
-from tvm_ext.passes.placement import size_in_bytes
-from tvm_ext.support.relax_utils import op_name, tensor_types
+from tvm_ext.support.relax_utils import op_name, size_in_bytes, tensor_types
 
 #: On a function: the positions of the parameters that may be passed in the host's memory.
 HOST_INPUTS = "tvm_ext.host_inputs"

@@ -1,7 +1,6 @@
 """Decides which kernels of a model for a GPU run on the host's CPU instead."""
 
 import contextlib
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -16,20 +15,13 @@ from tvm_ext.kernels.layer import Layer
 from tvm_ext.passes import graph, select
 from tvm_ext.passes.cut import HOST, cheapest_host_side
 from tvm_ext.support.errors import Error, suggest
-from tvm_ext.support.relax_utils import bindings, op_name, static_shape, tensor_types
+from tvm_ext.support.relax_utils import bindings, op_name, size_in_bytes, tensor_types
 from tvm_ext.workloads import operands
 
 ASKED = "placed on the host"
 _DEVICE = "the device"
 #: One copy more outweighs any number of bytes.
 _COPY_COST = 2**40
-
-
-def size_in_bytes(ty: relax.Type) -> int | None:
-    """The size of a tensor, if it is known."""
-    shape = static_shape(ty)
-    dtype = tvm.DataType(str(ty.dtype)) if shape is not None else None
-    return None if dtype is None else math.prod(shape or ()) * -(-dtype.bits * dtype.lanes // 8)
 
 
 @contextlib.contextmanager

@@ -50,10 +50,10 @@ def random_inputs(signature: Signature) -> list[np.ndarray]:
     """Seeded inputs: floats from 0 to 1, and small whole numbers."""
     rng, arrays = np.random.default_rng(0), []
     for port in signature.inputs:
-        if port.shape is None or not all(isinstance(size, int) for size in port.shape):
+        if not port.is_fixed:
             raise Error(f"The shape of {port.name!r} is not fixed.", "Give --inputs.")
         top = {"float": 1, "uint8": 256, "int8": 128}.get(port.dtype.replace("float32", "float"), 2)
-        arrays.append((rng.random(tuple(map(int, port.shape))) * top).astype(port.dtype))
+        arrays.append((rng.random(port.fixed_shape) * top).astype(port.dtype))
     return arrays
 
 

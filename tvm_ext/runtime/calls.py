@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_ext.hardware import probe
+from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.runtime import pool
 from tvm_ext.runtime.library import Library, tvm_runtime
 from tvm_ext.runtime.signature import Signature
@@ -15,8 +16,6 @@ from tvm_ext.support.errors import Error
 
 #: A library's symbols, which docs/formats.md describes.
 ENTRY, ARENA_BYTES, WEIGHTS = "tvm_ext_calls", "tvm_ext_arena_bytes", "tvm_ext_weights"
-#: Kernels assume that what they are passed starts at a multiple of this many bytes.
-ALIGNMENT = 64
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
 _BACKEND = ("AllocWorkspace", "FreeWorkspace", "ParallelLaunch", "ParallelBarrier")

@@ -3,13 +3,14 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from tvm_ext.hardware.systems import System, system_of, triple_of
 from tvm_ext.native import opencl
 from tvm_ext.native.build import SOURCES, build
-from tvm_ext.native.runtime import LIBRARIES, LICENCES, runtime_folder
+from tvm_ext.native.runtime import ARCHITECTURES, CUDA_LIBRARY, LIBRARIES, LICENCES, runtime_folder
 from tvm_ext.runtime.saved import Manifest, read_manifest
 from tvm_ext.support.errors import Error
 from tvm_ext.support.files import PathLike
@@ -18,7 +19,10 @@ from tvm_ext.support.versions import SUPPORTED
 if TYPE_CHECKING:
     from tvm_ext.runtime.model import Model
 
-__all__ = ["export"]
+STANDALONE_REMEDY = (
+    "For a CPU, make a library that needs no runtime: tvm-ext export MODEL --standalone, or "
+    "tvm_ext.deploy.export_standalone."
+)
 
 _MAKEFILE = """\
 # Builds the example. The program finds lib/ beside itself, wherever this folder is copied.
@@ -40,7 +44,7 @@ _README = """\
     ./example model.so    # lists the inputs and outputs
 
 `include/tvm_ext.h` documents the interface. Ship `model.so` and `lib/` with your program.
-`libtvm_runtime.so` and `libtvm_ffi.so` are Apache TVM's; their licences are in `licenses/`.
+`libtvm_runtime*.so` and `libtvm_ffi.so` are Apache TVM's; their licences are in `licenses/`.
 """
 
 
@@ -49,15 +53,16 @@ def export(model: "Model | PathLike", folder: PathLike) -> None:
 
     The folder must be new or empty. It appears whole or not at all.
     """
-    with _new_folder(Path(folder)) as staged:
+    with new_folder(folder) as staged:
         if hasattr(model, "save"):
             model.save(staged / "model.so")
             manifest = read_manifest(staged / "model.so")
         else:
             manifest = read_manifest(model)
             shutil.copyfile(model, staged / "model.so")
+        check_served(manifest.target["tvm"], manifest.arch)
         for tensor in (*manifest.signature.inputs, *manifest.signature.outputs):
-            if tensor.shape is None or not all(isinstance(n, int) and n >= 0 for n in tensor.shape):
+            if not tensor.is_fixed:
                 raise Error(
                     f"The C interface plans memory ahead, but the shape of {tensor.name} can vary.",
                     "Compile the model with fixed --input-shapes.",
@@ -75,32 +80,46 @@ def check_destination(folder: PathLike) -> None:
         pass
 
 
-def _support_files(manifest: Manifest) -> dict[str, Path]:
-    if manifest.kind not in ("llvm", "opencl"):
+def check_served(target: Mapping[str, Any], arch: str) -> None:
+    """Refuse a target, given as its JSON, on which TVM's libraries would not load."""
+    system = system_of(triple_of(target))
+    if system is not System.LINUX or arch not in ARCHITECTURES:
         raise Error(
-            f"The C interface has no {manifest.kind} runtime.", "Compile for a CPU or for OpenCL."
+            f"TVM publishes no runtime for {arch if system is System.LINUX else system}, only for "
+            "x86-64 and AArch64 Linux with glibc.",
+            STANDALONE_REMEDY,
         )
+    if (kind := target["kind"]) not in ("llvm", "opencl", "cuda"):
+        raise Error(f"The C interface has no {kind} runtime.", "Compile for a CPU, OpenCL or CUDA.")
+
+
+def _support_files(manifest: Manifest) -> dict[str, Path]:
     arch, runtime = manifest.arch, runtime_folder(manifest.arch)
     sources = [SOURCES / "model_api.cc", SOURCES / "pool.c"]
     # The pool's threads run its code, so it must never be unloaded.
     flags = [f'-DTVM_EXT_TVM_VERSION="{SUPPORTED["apache-tvm"]}"', "-pthread", "-Wl,-z,nodelete"]
+    # OpenCL's runtime also has the copies between any GPU and the host.
+    has_copies = manifest.on_gpu and any(layer["device"] == "host" for layer in manifest.layers)
+    needs_opencl = manifest.kind == "opencl" or has_copies
+    libraries = [*LIBRARIES, *([CUDA_LIBRARY] if manifest.kind == "cuda" else [])]
     return {
         "example.c": SOURCES / "example.c",
         "include/tvm_ext.h": SOURCES / "tvm_ext.h",
         "lib/libtvm_ext.so": build("libtvm_ext.so", sources, arch, flags),
-        **({f"lib/{opencl.LIBRARY}": opencl.library(arch)} if manifest.on_gpu else {}),
-        **{f"lib/{name}": runtime / name for name in LIBRARIES},
+        **({f"lib/{opencl.LIBRARY}": opencl.library(arch)} if needs_opencl else {}),
+        **{f"lib/{name}": runtime / name for name in libraries},
         **{f"licenses/{name}": runtime / name for name in LICENCES},
     }
 
 
 @contextlib.contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
-    with _staging(folder) as staging:
+def new_folder(folder: PathLike) -> Iterator[Path]:
+    """A folder to fill, which becomes `folder` only if the block finishes."""
+    with _staging(Path(folder)) as staging:
         staged = staging / "new"
         staged.mkdir()
         yield staged
-        staged.rename(folder.resolve())
+        staged.rename(Path(folder).resolve())
 
 
 @contextlib.contextmanager
@@ -110,7 +129,8 @@ def _staging(folder: Path) -> Iterator[Path]:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise Error(
                 f"{folder} already exists and is not an empty folder.",
-                "Name a new folder. To update an export, replace its model.so.",
+                "Name a new folder. To update an export, replace its model.so, or its header and "
+                "libraries.",
             )
         if folder.resolve() == Path.cwd():
             raise Error("Cannot export over the current folder.", "Name a new folder inside it.")

@@ -30,12 +30,15 @@ class Port:
         return f"{self.name}: {self.dtype} {_text(self.shape)}"
 
     @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(n, int) and n >= 0 for n in self.shape)
+
+    @property
     def fixed_shape(self) -> tuple[int, ...]:
         """The shape, which must be known."""
-        sizes = tuple(size for size in self.shape or () if isinstance(size, int))
-        if sizes != self.shape:
+        if not self.is_fixed:
             raise Error(f"The shape of {self.name!r} is not fixed.")
-        return sizes
+        return tuple(map(int, self.shape or ()))
 
     @property
     def numpy_dtype(self) -> np.dtype:

@@ -1,5 +1,6 @@
 """Small questions about Relax expressions."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,18 @@ def static_shape(ty: Any) -> tuple[int, ...] | None:
         return None
     sizes = ty.shape.values
     return tuple(map(int, sizes)) if all(isinstance(s, tirx.IntImm) for s in sizes) else None
+
+
+def byte_count(shape: Sequence[int], dtype: object) -> int:
+    """The size of an array."""
+    element = tvm.DataType(str(dtype))
+    return math.prod(map(int, shape)) * -(-element.bits * element.lanes // 8)
+
+
+def size_in_bytes(ty: relax.Type) -> int | None:
+    """The size of a tensor, if it is known."""
+    shape = static_shape(ty)
+    return None if shape is None else byte_count(shape, ty.dtype)
 
 
 def is_static(ty: Any) -> bool:

@@ -9,7 +9,7 @@ from tvm.relax.frontend import onnx as frontend
 
 from tvm_ext.frontends import formats
 from tvm_ext.frontends.importing import Imported
-from tvm_ext.frontends.onnx import stored
+from tvm_ext.frontends.onnx import scales, stored
 from tvm_ext.frontends.shapes import Declared, Shapes, resolve
 from tvm_ext.support.errors import Error, gist
 
@@ -41,7 +41,8 @@ def convert(model: onnx.ModelProto, shapes: Shapes) -> Imported:
         # TVM warns of each name that it rewrites and of the checker's every scruple.
         warnings.filterwarnings("ignore", module=r"tvm\.")
         module = frontend.from_onnx(model, {name: list(shape) for name, shape in static.items()})
-    return Imported(module, list(declared), [output.name for output in model.graph.output])
+    outputs = [output.name for output in model.graph.output]
+    return Imported(module, list(declared), outputs, scales.of_ends(model.graph))
 
 
 def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:

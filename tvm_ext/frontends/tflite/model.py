@@ -8,8 +8,9 @@ from tvm.relax.frontend.tflite import from_tflite
 
 from tvm_ext.frontends import formats
 from tvm_ext.frontends.importing import Imported
+from tvm_ext.frontends.port_scales import Scale
 from tvm_ext.frontends.shapes import Declared, Shapes, resolve
-from tvm_ext.frontends.tflite.ops.operator import tensor_name
+from tvm_ext.frontends.tflite.ops.operator import is_quantized, tensor_name
 from tvm_ext.support.errors import Error
 
 
@@ -33,8 +34,16 @@ def convert(model: tflite.Model, shapes: Shapes) -> Imported:
     if len(declared) < len(inputs):
         raise Error("Two of the model's inputs have the same name.", "Export it with unique names.")
     module = from_tflite(model, resolve(declared, shapes))
-    outputs = [tensor_name(graph, graph.Outputs(at)) for at in range(graph.OutputsLength())]
-    return Imported(module, list(declared), outputs)
+    outputs = [graph.Outputs(at) for at in range(graph.OutputsLength())]
+    ends = ((tensor_name(graph, at), _scale(graph.Tensors(at))) for at in (*inputs, *outputs))
+    scales = {name: scale for name, scale in ends if scale}
+    return Imported(module, list(declared), [tensor_name(graph, at) for at in outputs], scales)
+
+
+def _scale(tensor: tflite.Tensor) -> Scale | None:
+    if not is_quantized(tensor) or (grid := tensor.Quantization()).ScaleLength() != 1:
+        return None
+    return Scale(grid.Scale(0), grid.ZeroPoint(0) if grid.ZeroPointLength() else 0)
 
 
 def _is_whole(model: tflite.Model, size: int) -> bool:

@@ -20,7 +20,7 @@ namespace {
 namespace ffi = tvm::ffi;
 using ffi::Tensor;
 
-constexpr DLDevice kCpu{kDLCPU, 0}, kPreferredOpenCL{kDLOpenCL, 0};
+constexpr DLDevice kCpu{kDLCPU, 0};
 
 thread_local std::string last_error;
 
@@ -86,12 +86,33 @@ std::string StartOpenCL() {
   return Text(devices.cast<json::Array>()[0].cast<json::Object>(), "name");
 }
 
+// The same for CUDA, whose first device is the one to use.
+std::string StartCuda() {
+  CheckOwnsGpu();
+  if (!dlopen("libtvm_runtime_cuda.so", RTLD_NOW | RTLD_GLOBAL)) {
+    throw std::runtime_error(std::string("it needs NVIDIA's driver and CUDA 13, but ") + dlerror());
+  }
+  // Only a model with layers on the host is exported with this, for its copies.
+  dlopen("libtvm_ext_opencl.so", RTLD_NOW);
+  constexpr int kCuda = kDLCUDA, kExists = 0, kName = 5;
+  ffi::Function attribute = Global("runtime.GetDeviceAttr");
+  if (!attribute(kCuda, 0, kExists).cast<int>()) {
+    throw std::runtime_error("it needs an NVIDIA GPU, and CUDA finds none");
+  }
+  return attribute(kCuda, 0, kName).cast<std::string>();
+}
+
 // Between a tensor, wherever it is, and a caller's buffer.
 void Transfer(const Tensor& tensor, void* buffer, bool into_tensor) {
   DLTensor ours = *tensor.GetDLTensorPtr(), theirs = ours;
   if (ours.device.device_type == kDLCPU) {
     void* data = static_cast<char*>(ours.data) + ours.byte_offset;
     std::memcpy(into_tensor ? data : buffer, into_tensor ? buffer : data, ffi::GetDataSize(ours));
+    return;
+  }
+  if (ours.device.device_type == kDLCUDA) {
+    Global(into_tensor ? "runtime.TVMTensorCopyFromBytes" : "runtime.TVMTensorCopyToBytes")(
+        &ours, buffer, ffi::GetDataSize(ours));
     return;
   }
   theirs.data = buffer;
@@ -198,7 +219,9 @@ struct TvmExtModel {
     CheckRunsHere(manifest);
     auto target = manifest.at("target").cast<json::Object>();
     if ((on_gpu = target.count("gpu"))) {
-      device_name = StartOpenCL();
+      bool is_cuda = Text(target.at("tvm").cast<json::Object>(), "kind") == "cuda";
+      device = {is_cuda ? kDLCUDA : kDLOpenCL, 0};
+      device_name = is_cuda ? StartCuda() : StartOpenCL();
       for (const ffi::Any& at : target.at("host_inputs").cast<json::Array>()) {
         host_inputs.insert(at.cast<int64_t>());
       }
@@ -238,7 +261,7 @@ struct TvmExtModel {
       ffi::Shape shape(port.shape);
       if (on_gpu && !host_inputs.count(staged.size())) {
         auto allocate = Global("runtime.TVMTensorAllocWithScope");
-        staged.push_back(allocate(shape, port.type, kPreferredOpenCL, nullptr).cast<Tensor>());
+        staged.push_back(allocate(shape, port.type, device, nullptr).cast<Tensor>());
       } else {
         staged.push_back(OnHost(shape, port.type));
       }
@@ -251,9 +274,10 @@ struct TvmExtModel {
     }
     scratch->arguments.assign(staged.begin(), staged.end());
     auto vm = Method(*library, "vm_load_executable")().cast<ffi::Module>();
-    constexpr int kPooled = 2, kHost = kDLCPU, kDevice = kDLOpenCL;
+    constexpr int kPooled = 2, kHost = kDLCPU;
+    int gpu = device.device_type;
     ffi::Function initialize = Method(vm, "vm_initialization");
-    on_gpu ? initialize(kDevice, 0, kPooled, kHost, 0, kPooled) : initialize(kHost, 0, kPooled);
+    on_gpu ? initialize(gpu, 0, kPooled, kHost, 0, kPooled) : initialize(kHost, 0, kPooled);
     scratch->vm = vm;
     scratch->main = Method(vm, "main");
     scratch->forget_result = Method(vm, "tvm_ext_manifest");
@@ -317,6 +341,7 @@ struct TvmExtModel {
     }
   }
 
+  DLDevice device = kCpu;
   std::string device_name = "cpu";
   std::deque<Port> inputs, outputs;
   std::set<size_t> host_inputs;

@@ -10,15 +10,17 @@
 #include "pool.h"
 
 #include <limits.h>
-#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 enum { FREE, RESERVED, OFFERED, RUNNING, DONE };
 enum { MOST_THREADS = 1024 };
@@ -60,14 +62,37 @@ static int64_t now(void) {
 static void relax(void) {
 #ifdef __x86_64__
   __builtin_ia32_pause();
-#else
+#elif defined(__aarch64__) || defined(__arm__)
   __asm__ volatile("yield");
 #endif
 }
 
+/* `doze` sleeps unless `*place` has changed from `seen`, until a call of `wake`. */
+#ifdef SYS_futex
+enum { WAIT_PRIVATE = 128, WAKE_PRIVATE = 129 };
+static void doze(int* place, int seen) { syscall(SYS_futex, place, WAIT_PRIVATE, seen, NULL); }
+static void wake(int* place) { syscall(SYS_futex, place, WAKE_PRIVATE, INT_MAX); }
+#else
+static pthread_mutex_t bedroom = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t bell = PTHREAD_COND_INITIALIZER;
+
+static void doze(int* place, int seen) {
+  pthread_mutex_lock(&bedroom);
+  if (LOAD(place) == seen) pthread_cond_wait(&bell, &bedroom);
+  pthread_mutex_unlock(&bedroom);
+}
+
+static void wake(int* place) {
+  (void)place;
+  pthread_mutex_lock(&bedroom);
+  pthread_cond_broadcast(&bell);
+  pthread_mutex_unlock(&bedroom);
+}
+#endif
+
 static void announce(Worker* worker, int state) {
   STORE(&worker->state, state);
-  if (LOAD(&worker->sleepers)) syscall(SYS_futex, &worker->state, FUTEX_WAKE_PRIVATE, INT_MAX);
+  if (LOAD(&worker->sleepers)) wake(&worker->state);
 }
 
 /* Spins, yields and finally sleeps. After a sleep the state may be any. */
@@ -78,7 +103,7 @@ static void await(Worker* worker, int wanted, int64_t yield_at, int64_t sleep_at
     int64_t time = now();
     if (time >= sleep_at) {
       ADD(&worker->sleepers, 1);
-      syscall(SYS_futex, &worker->state, FUTEX_WAIT_PRIVATE, seen, NULL);
+      doze(&worker->state, seen);
       ADD(&worker->sleepers, -1);
       return;
     }
@@ -134,6 +159,29 @@ int tvm_ext_pool_launch(TvmExtShare run, void* data, int shares) {
   return status;
 }
 
+typedef struct {
+  int count;
+  void (*task)(void* data, int index);
+  void* data;
+} Tasks;
+
+static int run_tasks(int share, TvmExtLoop* loop, void* data) {
+  Tasks* tasks = (Tasks*)data;
+  for (int index = share; index < tasks->count; index += loop->shares) {
+    tasks->task(tasks->data, index);
+  }
+  return 0;
+}
+
+void tvm_ext_pool_for(void* unused, int count, void (*task)(void* data, int index), void* data) {
+  (void)unused;
+  Tasks tasks = {count, task, data};
+  tvm_ext_pool_launch(run_tasks, &tasks, count);
+}
+
+#ifdef _WIN32 /* It has neither forks nor signals. */
+static void watch_forks(void) {}
+#else
 /* A forked child has none of the other threads. */
 static void forget(void) {
   if (started) memset(workers, 0, sizeof(Worker) * (started - 1));
@@ -141,23 +189,31 @@ static void forget(void) {
 }
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, forget); }
+#endif
 
 int tvm_ext_pool_start(int size) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, watch_forks);
   if (size > MOST_THREADS) size = MOST_THREADS;
   if (size < 1 || !change(&started, 0, size)) return LOAD(&started);
+#ifndef _WIN32
   /* Signals are for the program's own threads. */
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
+#endif
   int running = 1;
-  for (pthread_t id; running < size && !pthread_create(&id, NULL, work, &workers[running - 1]);) {
+  pthread_t id;
+  while (running < size && !pthread_create(&id, NULL, work, &workers[running - 1])) {
+#ifdef __linux__
     pthread_setname_np(id, "tvm_ext");
+#endif
     pthread_detach(id);
     ++running;
   }
+#ifndef _WIN32
   pthread_sigmask(SIG_SETMASK, &before, NULL);
+#endif
   STORE(&threads, running);
   return size;
 }

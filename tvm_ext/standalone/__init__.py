@@ -1,0 +1,1 @@
+"""A model as a small C library that needs nothing. docs/standalone.md describes it."""

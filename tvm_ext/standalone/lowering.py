@@ -1,0 +1,117 @@
+"""Frees a kernel's TIR of TVM's runtime: of its allocator, its errors and its aligned tensors.
+
+A kernel becomes `int kernel(tensors..., scratch, spare, team)`, which returns 0 unless a guard
+fails. It keeps its serial buffers, and those of each parallel loop's first share, in `scratch`.
+The other shares have theirs one after the other, from `spare` bytes beyond that.
+`team` is for `llvm_ir`.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import tvm
+from tvm import tirx
+from tvm.target import Target
+from tvm_ffi import structural_map
+
+from tvm_ext.codegen import call_list, objects
+from tvm_ext.kernels.lowering.tir import find, substitute, uses
+
+#: The last argument, and a function that stands for the number of the running share.
+TEAM, SHARE = "tvm_ext_team", "tvm_ext_share"
+
+
+class Lowered(NamedTuple):
+    module: tvm.IRModule
+    scratch_bytes: int
+    #: What each share but the first needs.
+    share_bytes: int
+
+
+def taking_any_address(func: tirx.PrimFunc, positions: Collection[int]) -> tirx.PrimFunc:
+    """`func`, of which the tensors at `positions` need be aligned only as their elements are."""
+    buffers = [func.params[at] for at in positions]
+    for view in find(func.body, tirx.DeclBuffer):
+        if any(uses(view.data, buffer) for buffer in buffers):
+            buffers.append(view.buffer)
+    relaxed = {buffer: _aligned_by_element(buffer) for buffer in buffers}
+    params = [relaxed.get(param, param) for param in func.params]
+    return tirx.PrimFunc(params, substitute(func.body, relaxed), attrs=func.attrs)
+
+
+def _aligned_by_element(buffer: tirx.Buffer) -> tirx.Buffer:
+    ty = buffer.ty
+    return tirx.decl_buffer(
+        ty.shape,
+        ty.dtype,
+        buffer.name,
+        strides=ty.strides,
+        elem_offset=ty.elem_offset,
+        data_alignment=-(-tvm.DataType(ty.dtype.dtype).bits // 8),
+        layout=ty.layout,
+    )
+
+
+def lower(name: str, func: tirx.PrimFunc, target: Target) -> Lowered:
+    """`func` under the symbol `name`, ready for LLVM."""
+    passes, finish, _ = tirx.get_tir_pipeline(objects.PIPELINE)
+    mod = tvm.IRModule({name: objects.taking_pointers(func).with_attr("global_symbol", name)})
+    func = passes(tirx.transform.BindTarget(target.with_host(target))(mod))[name]
+
+    pointer = tvm.ir.PointerType(tvm.ir.PrimType("uint8"), "global")
+    scratch, team = tirx.Var("scratch", pointer), tirx.Var(TEAM, pointer)
+    spare = tirx.Var("spare", "int64")
+    # Only now are the buffers final: TVM's passes shrink, merge and move them.
+    body, share_bytes = _with_share_buffers(func.body, scratch, spare)
+    body, scratch_bytes = _placed(body, scratch, share_bytes)
+    body = structural_map(body, (tirx.AssertStmt, _returning_failure))
+    func = tirx.PrimFunc([*func.params, scratch, spare, team], body, func.ret_type, func.attrs)
+    return Lowered(finish()(tvm.IRModule({name: func})), scratch_bytes, share_bytes)
+
+
+def _with_share_buffers(
+    body: tirx.Stmt, scratch: tirx.Var, spare: tirx.Var
+) -> tuple[tirx.Stmt, int]:
+    """`body` with the buffers within its parallel loops placed, and the most that a share needs."""
+    most = 0
+
+    def place(loop: tirx.For) -> tirx.Stmt:
+        nonlocal most
+        if loop.kind != tirx.ForKind.PARALLEL:
+            return loop
+        own = tirx.Var("own", scratch.ty)
+        inner, size = _placed(loop.body, own, 0)
+        if not size:
+            return loop
+        most = max(most, size)
+        share = tirx.call_pure_extern("int32", SHARE).astype("int64")
+        start = tirx.Select(share == 0, tirx.const(0, "int64"), spare + (share - 1) * size)
+        inner = tirx.SeqStmt([tirx.Bind(own, _at(scratch, start, scratch.ty)), inner])
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, inner)
+
+    return structural_map(body, (tirx.For, place)), most
+
+
+def _placed(body: tirx.Stmt, base: tirx.Var, start: int) -> tuple[tirx.Stmt, int]:
+    """`body` with what TVM would allocate laid out from `base` + `start`, and where that ends."""
+    end = start
+
+    def place(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        nonlocal end
+        if not (size := call_list.scratch_bytes(allocation)):
+            return allocation
+        buffer = allocation.buffer
+        data = _at(base, tirx.const(end, "int64"), tirx.buffer_data_pointer_type(buffer))
+        end += call_list.padded(size)
+        return tirx.DeclBuffer(buffer, data=data)
+
+    return structural_map(body, (tirx.AllocBuffer, place)), end
+
+
+def _at(base: tirx.Var, offset: tirx.Expr, ty: tvm.ir.Type) -> tirx.Expr:
+    return tirx.reinterpret(ty, tirx.handle_add_byte_offset(base, offset))
+
+
+def _returning_failure(check: tirx.AssertStmt) -> tirx.Stmt:
+    failure = tirx.Evaluate(tirx.tvm_throw_last_error())  # It only returns -1.
+    return tirx.IfThenElse(tirx.Not(check.condition), failure, None)
