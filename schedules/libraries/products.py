@@ -16,17 +16,17 @@ VERSION = 1
 
 
 class Factor(NamedTuple):
-    """Matrix i starts at offset + i % count * step. `stride` parts its rows, or its columns."""
+    """Matrix i starts at offset + i % period * step. `stride` parts its rows, or its columns."""
 
     offset: int
-    count: int
+    period: int
     step: int
     stride: int
     transposed: bool
 
     @classmethod
-    def plain(cls, count: int, rows: int, columns: int) -> "Factor":
-        return cls(0, count, rows * columns, columns, False)
+    def plain(cls, period: int, rows: int, columns: int) -> "Factor":
+        return cls(0, period, rows * columns, columns, False)
 
 
 def product(
@@ -58,7 +58,7 @@ def _factor(view: View, batch: int, rows: int, columns: int) -> Factor | None:
     return None
 
 
-def _gathered(flat: te.Tensor, view: View, shape: tuple[int, int, int]) -> te.Tensor:
+def _gathered(flat: te.Tensor, view: View, shape: Sequence[int]) -> te.Tensor:
     return te.compute(shape, lambda *at: flat[view.at(*at)], f"{flat.op.name}_plain")
 
 
@@ -67,13 +67,13 @@ def matmul(
 ) -> te.Tensor:
     """A copy of each side that the library cannot read in place, the product, and "out"."""
     (batch, rows, columns), depth = workload.sizes, workload.depth
-    sides, factors = list(inputs[:2]), []
+    sides, factors = list(inputs[:2]), list[Factor]()
     for at, (view, *shape) in enumerate(
         [(workload.left, rows, depth), (workload.right, depth, columns)]
     ):
         factor = _factor(view, batch, *shape)
         # One side at least must have all the matrices.
-        if not factor or (at and max(factor.count, factors[0].count) < batch):
+        if not factor or (at and max(factor.period, factors[0].period) < batch):
             sides[at], factor = (
                 _gathered(sides[at], view, (batch, *shape)),
                 Factor.plain(batch, *shape),

@@ -266,8 +266,9 @@ class Matmul : public Plan {
  private:
   // oneDNN broadcasts a stack of one matrix.
   static Owned Strided(const Factor& factor, int64_t rows, int64_t columns) {
-    int64_t sizes[] = {factor.count, rows, columns}, strides[] = {factor.step, factor.stride, 1};
-    if (factor.count == 1) strides[0] = factor.stride * (factor.transposed ? columns : rows);
+    int64_t sizes[] = {factor.period, rows, columns};
+    int64_t strides[] = {factor.step, factor.stride, 1};
+    if (factor.period == 1) strides[0] = factor.stride * (factor.transposed ? columns : rows);
     if (factor.transposed) std::swap(strides[1], strides[2]);
     return {Make(lib().dnnl_memory_desc_create_with_strides, 3, sizes, kFloat, strides),
             lib().dnnl_memory_desc_destroy};

@@ -6,16 +6,16 @@
 namespace {
 
 struct Factor {
-  int64_t offset, count, step, stride, transposed;
+  int64_t offset, period, step, stride, transposed;
 
   Factor(const Call& call, int at)
       : offset(call.number(at)),
-        count(call.number(at + 1)),
+        period(call.number(at + 1)),
         step(call.number(at + 2)),
         stride(call.number(at + 3)),
         transposed(call.number(at + 4)) {}
 
-  int64_t Start(int64_t matrix) const { return offset + matrix % count * step; }
+  int64_t Start(int64_t matrix) const { return offset + matrix % period * step; }
 };
 
 // Tensors: the two factors, and the result, which is plain. The route's own numbers follow these.
