@@ -1,14 +1,12 @@
-"""Results whose length depends on the data: the true elements of a mask, and the boxes to keep."""
+"""Results whose length depends on the data: the true elements of a mask, and distinct ones."""
 
-import functools
 
 import numpy as np
 from tvm import relax, tirx
 
-from tvm_ext.ops import arithmetic, indexing, reductions, serial
+from tvm_ext.ops import arithmetic, indexing, reductions
 from tvm_ext.ops.array import Array, compute, concat, constant, full, iota, site, stack
 from tvm_ext.ops.tensors import static
-from tvm_ext.support.code import Code, Ref
 
 
 def sizes_of(values: Array) -> list[tirx.Var]:
@@ -74,64 +72,3 @@ def distinct(data: Array, axis: int, *, in_order: bool) -> list[Array]:
     table = first_rows(stack([firsts, counts], 1), groups.select(0, -1) + 1)
     firsts = table.select(1, 0)
     return [indexing.index(data, [firsts], data.axis(axis)), firsts, inverse, table.select(1, 1)]
-
-
-def suppress(
-    corners: Array,
-    scores: Array,
-    limit: Array,
-    overlap: Array,
-    floor: Array,
-    *,
-    at_overlap: bool = False,
-) -> list[Array]:
-    """Non-maximum suppression of boxes [batch, box, 4] by scores [batch, class, box].
-
-    A box is kept if its score is over `floor`, and if its intersection over union with no kept
-    box is over `overlap`, or `at_overlap`, up to `limit` for each class. Returns rows of (batch,
-    class, box), padded with zeros, and how many there are.
-    """
-    batches, classes, boxes = scores.shape
-    most = boxes
-    if limit.is_constant and isinstance(boxes, int):
-        most = min(max(int(limit.known().item()), 1), boxes)
-    one, other = corners.split(2, [2, 2])
-    inputs = [one.minimum(other), one.maximum(other), scores, reductions.order(scores, 2, True)]
-    inputs += [each.reshape(1) for each in (limit.astype("int64"), overlap, floor)]
-    outputs = [((batches * classes * most, 3), "int64"), ((1,), "int64")]
-    return serial.kernel("suppress", functools.partial(_suppress, at_overlap), inputs, outputs)
-
-
-def _suppress(at_overlap: bool, code: Code, *refs: Ref) -> None:
-    low, high, scores, ranking, limit, overlap, floor, rows, count = refs
-    first, clear = code.scratch([1], "int64"), code.scratch([1], "int32")
-    zero = tirx.const(0, low.dtype)
-    with code.loop(rows.shape[0]) as row, code.loop(3) as column:
-        rows[row, column] = 0
-    count[0] = 0
-
-    def shared(batch: tirx.Expr, a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
-        height, width = (
-            tirx.min(high[batch, a, side], high[batch, b, side])
-            - tirx.max(low[batch, a, side], low[batch, b, side])
-            for side in (0, 1)
-        )
-        return tirx.max(height, zero) * tirx.max(width, zero)
-
-    with code.loop(scores.shape[0]) as batch, code.loop(scores.shape[1]) as kind:
-        first[0] = count[0]
-        with code.loop(scores.shape[2]) as rank:
-            box, kept = ranking[batch, kind, rank], count[0] - first[0]
-            with code.when(tirx.all(kept < limit[0], scores[batch, kind, box] > floor[0])):
-                clear[0] = 1
-                with code.loop(kept) as earlier:
-                    rival = rows[first[0] + earlier, 2]
-                    both = shared(batch, box, rival)
-                    either = shared(batch, box, box) + shared(batch, rival, rival) - both
-                    share = tirx.Select(both > zero, both / either, zero)
-                    with code.when(share >= overlap[0] if at_overlap else share > overlap[0]):
-                        clear[0] = 0
-                with code.when(clear[0] != 0):
-                    for column, value in enumerate((batch, kind, box)):
-                        rows[count[0], column] = value
-                    count[0] = count[0] + 1

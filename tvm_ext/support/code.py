@@ -94,6 +94,9 @@ class Code:
     def when(self, condition: tirx.Expr) -> contextlib.AbstractContextManager[None]:
         return self._within(lambda body: tirx.IfThenElse(condition, body, None))
 
+    def repeating(self, condition: tirx.Expr) -> contextlib.AbstractContextManager[None]:
+        return self._within(lambda body: tirx.While(condition, body))
+
     def pieces(self, size: int, step: int) -> Iterator[tuple[Index, int]]:
         """The start and the length of each piece: whole ones in a loop, and then any tail."""
         if size >= step:

@@ -5,6 +5,7 @@ import math
 from tvm_ext.frontends.onnx.ops.node import Converter, Node
 from tvm_ext.ops import arithmetic, guards, indexing, selection
 from tvm_ext.ops.array import Array, concat, constant, iota, where
+from tvm_ext.ops.suppression import Suppression
 from tvm_ext.ops.tensors import static
 
 
@@ -84,9 +85,7 @@ def non_max_suppression(node: Node) -> Array:
         return default if given is None or given.is_empty else given.astype(default.dtype)
 
     limit, overlap = setting(2, constant(0, "int64")), setting(3, boxes.like(0))
-    rows, count = selection.suppress(
-        boxes, scores, limit, overlap, setting(4, boxes.like(-math.inf))
-    )
+    rows, count = Suppression()(boxes, scores, limit, overlap, setting(4, boxes.like(-math.inf)))
     return selection.first_rows(rows, count)
 
 

@@ -12,7 +12,7 @@ from tvm_ext.frontends import limits
 from tvm_ext.frontends.tflite.ops.operator import Converter, Operator
 from tvm_ext.ops import arithmetic, guards, indexing, padding, reductions, selection
 from tvm_ext.ops.array import Array, concat, constant, full, iota, where
-from tvm_ext.ops.tensors import static
+from tvm_ext.ops.suppression import Suppression, zero_padded
 from tvm_ext.support.errors import Error
 
 
@@ -138,20 +138,14 @@ def range_(op: Operator) -> Array:
     return constant((start + np.arange(count) * step).astype(start.dtype))
 
 
-def _first(rows: Array, size: int) -> Array:
-    """`rows`, cut or padded with zeros to `size`."""
-    (length,) = static(rows.shape[:1])
-    return padding.filled(rows, [(0, size - length)] + [(0, 0)] * (rows.rank - 1), rows.like(0))
-
-
 def non_max_suppression(op: Operator) -> list[Array]:
     boxes, scores, most = op.array(), op.array(1), op.constant(2).item()
     if op.input(5) is not None and op.constant(5).item():
         raise Error("soft suppression, with a sigma above 0, is not supported.")
-    rows, count = selection.suppress(
-        boxes.unsqueeze(0), scores.reshape(1, 1, -1), *op.arrays[2:5], at_overlap=True
+    rows, count = Suppression(at_overlap=True, best=max(most, 1))(
+        boxes.unsqueeze(0), scores.reshape(1, 1, -1), *op.arrays[2:5]
     )
-    chosen = _first(rows, most).select(1, 2)
+    chosen = zero_padded(rows, count).slice(0, 0, most).select(1, 2)
     kept = where(iota(most) < count, indexing.index(scores, [chosen]), 0)
     results = [chosen.astype("int32"), kept, count.reshape().astype("int32")]
     return results if op.input(5) is not None else results[::2]
@@ -169,31 +163,22 @@ def detection_postprocess(op: Operator) -> list[Array]:
     centres, sizes = anchors.split(1, [2, 2])
     middle, half = moves * sizes + centres, arithmetic.exp(growths) * sizes / 2
     boxes = concat([middle - half, middle + half], 2)
-    by_class = scores.slice(2, -settings["num_classes"], None).transpose(0, 2, 1)
-    ranked = by_class if regular else reductions.largest(by_class, [1], True)
+    by_box = scores.slice(2, -settings["num_classes"], None)
+    ranked = (by_box if regular else reductions.largest(by_box, [2], True)).transpose(0, 2, 1)
     limit = constant(settings.get("detections_per_class", 100) if regular else most)
     floor = np.nextafter(np.float32(settings["nms_score_threshold"]), np.float32(-np.inf))
     overlap = boxes.like(settings["nms_iou_threshold"])
-    rows, count = selection.suppress(boxes, ranked, limit, overlap, constant(floor))
-    found = where(iota(rows.shape[0]) < count, indexing.index(ranked, _columns(rows)), -math.inf)
-    best = _first(reductions.order(found, 0, True), most)
-    _, kind, box = _columns(indexing.index(rows, [best]))
-    kind = (
-        kind
-        if regular
-        else indexing.index(reductions.place_of("max", by_class.squeeze(0), 0), [box])
-    )
-    real = iota(most) < count
+    rows, count = Suppression(best=most)(boxes, ranked, limit, overlap, constant(floor))
+    image, kind, box = (zero_padded(rows, count).select(1, at) for at in range(3))
+    found, real = indexing.index(ranked, [image, kind, box]), iota(most) < count
+    if not regular:
+        kind = reductions.place_of("max", indexing.index(by_box, [image, box]), 1)
     return [
         where(real.unsqueeze(1), indexing.index(boxes, [box], 1), 0),
         where(real, kind.astype("float32"), 0).unsqueeze(0),
-        where(real, indexing.index(found, [best]), 0).unsqueeze(0),
-        count.minimum(most).astype("float32"),
+        where(real, found, 0).unsqueeze(0),
+        count.astype("float32"),
     ]
-
-
-def _columns(rows: Array) -> list[Array]:
-    return [rows.select(1, at) for at in range(3)]
 
 
 CONVERTERS: dict[str, Converter] = {
