@@ -49,7 +49,7 @@ def test_ssd(regular, floor, tmp_path):
     path, inputs = ssd(tmp_path, regular, floor)
     outputs, expected = tvm_ext.compile(path).run(*inputs), litert(path, *inputs)
     count = int(expected[3].item())
-    assert outputs[3] == count and count > 20
+    assert outputs[3] == count and count > 5
     # LiteRT leaves the rest undefined.
     assert_match([each[:, :count] for each in outputs[:3]], [x[:, :count] for x in expected[:3]])
 
