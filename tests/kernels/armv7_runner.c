@@ -40,14 +40,17 @@ int main(int argc, char** argv) {
   size_t count = 0;
   for (int i = 0; i < argc - 1; ++i) {
     path = strtok(argv[i + 1], ":");
-    DLDataType dtype = {strcmp(strtok(NULL, ":"), "int32") ? kDLFloat : kDLInt, 32, 1};
+    char* type = strtok(NULL, ":");
+    int kind = *type == 'f' ? kDLFloat : *type == 'i' ? kDLInt : kDLUInt;
+    DLDataType dtype = {kind, atoi(strpbrk(type, "0123456789")), 1};
     int rank = 0;
     for (char* size; (size = strtok(NULL, ","));) shapes[i][rank++] = atoi(size);
     count = 1;
     for (int axis = rank - 1; axis >= 0; --axis) strides[i][axis] = count, count *= shapes[i][axis];
-    void* data = allocate(0, 0, 4 * count, 0, 0);
+    count *= dtype.bits / 8;
+    void* data = allocate(0, 0, count, 0, 0);
     FILE* file = fopen(path, "rb");
-    if (!file || fread(data, 4, count, file) != count) return 2;
+    if (!file || fread(data, 1, count, file) != count) return 2;
     fclose(file);
     tensors[i] = (DLTensor){data, {kDLCPU, 0}, rank, dtype, shapes[i], strides[i], 0};
     args[i].type_index = kTVMFFIDLTensorPtr;
@@ -55,5 +58,5 @@ int main(int argc, char** argv) {
   }
   if (__tvm_ffi_kernel(NULL, args, argc - 1, &result)) return 1;
   FILE* file = fopen(path, "wb");
-  return fwrite(tensors[argc - 2].data, 4, count, file) != count || fclose(file);
+  return fwrite(tensors[argc - 2].data, 1, count, file) != count || fclose(file);
 }

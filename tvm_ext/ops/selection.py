@@ -1,6 +1,5 @@
 """Results whose length depends on the data: the true elements of a mask, and distinct ones."""
 
-
 import numpy as np
 from tvm import relax, tirx
 

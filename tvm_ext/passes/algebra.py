@@ -13,8 +13,12 @@ from tvm_ext.passes.graph import (
     TO_NCHW,
     TO_NHWC,
     Concat,
+    Constant,
+    Dequantize,
     Elementwise,
+    Grid,
     Pad,
+    Quantize,
     Reshape,
     Transpose,
     Value,
@@ -44,8 +48,8 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
         value = value.inputs[0]
     if value.shape == shape:
         return value
-    if value.array is not None:
-        return constant(value.array.reshape(shape))
+    if isinstance(value.op, Constant):
+        return _moved(value.op, lambda array: array.reshape(shape))
     return Value(Reshape(), [value], shape, value.dtype)
 
 
@@ -57,10 +61,14 @@ def transpose(value: Value, axes: Sequence[int]) -> Value:
     axes = tuple(axes)
     if axes == tuple(range(len(axes))):
         return value
-    if value.array is not None:
-        return constant(value.array.transpose(axes))
+    if isinstance(value.op, Constant):
+        return _moved(value.op, lambda array: array.transpose(axes))
     shape = tuple(value.shape[axis] for axis in axes)
     return Value(Transpose(axes), [value], shape, value.dtype)
+
+
+def _moved(known: Constant, move: Callable[[np.ndarray], np.ndarray]) -> Value:
+    return constant(move(known.array), None if known.steps is None else move(known.steps))
 
 
 def is_nhwc(value: Value) -> bool:
@@ -114,6 +122,25 @@ def step(kind: str, data: Value, *params: float, operand: Value | None = None) -
         low, high = (min(max(bound, params[0]), params[1]) for bound in inner.params)
         inputs, params = [data.inputs[0]], (low, high)
     return Value(Step(kind, params), inputs, data.shape, data.dtype)
+
+
+def quantize(value: Value, grid: Grid) -> Value:
+    if is_nhwc(value):
+        return in_nchw([value], lambda x: quantize(x, grid))
+    return Value(Quantize(grid), [value], value.shape, grid.dtype)
+
+
+def dequantize(value: Value, grid: Grid) -> Value:
+    """Numbers that were only moved are not rounded again, so a pad stays beside its reader."""
+    if is_nhwc(value):
+        return in_nchw([value], lambda x: dequantize(x, grid))
+    if value.op == Quantize(grid):
+        moved = value.inputs[0]
+        while isinstance(moved.op, Reshape | Transpose | Pad):
+            moved = moved.inputs[0]
+        if moved.op == Dequantize(grid):
+            return value.inputs[0]
+    return Value(Dequantize(grid), [value], value.shape, "float32")
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

@@ -19,10 +19,12 @@ from tvm_ext.passes.graph import (
     Anchor,
     Concat,
     Constant,
+    Dequantize,
     Elementwise,
     Opaque,
     Outer,
     Pad,
+    Quantize,
     Reshape,
     Result,
     Transpose,
@@ -131,6 +133,13 @@ class Emitter:
                 return emit(relax.Call(tvm.ir.Op.get(f"relax.{name}"), self._operands(value)))
             case Step() as step:
                 return self._step(step, self._operands(value))
+            case Quantize(grid) | Dequantize(grid):
+                convert = (
+                    relax.op.quantize if isinstance(value.op, Quantize) else relax.op.dequantize
+                )
+                given = relax.const(grid.scale, "float32"), relax.const(grid.zero, "int32")
+                data = self.form(value.inputs[0], forms.made)
+                return emit(convert(data, *given, out_dtype=value.dtype))
             case Concat(axis):
                 return self._concat(value, axis, forms.made)
             case Pad(widths):

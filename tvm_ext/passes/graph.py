@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -28,6 +29,8 @@ class Outer:
 @dataclass(frozen=True, eq=False)
 class Constant:
     array: np.ndarray
+    #: For dequantized bytes, each element's scale, of which it is a whole multiple.
+    steps: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +117,29 @@ class Pad:
     widths: tuple[tuple[int, int], ...]
 
 
-_Arithmetic = Anchor | Step | Elementwise
+class Grid(NamedTuple):
+    """An integer of `dtype` stands for (integer - zero) * scale."""
+
+    scale: float
+    zero: int
+    dtype: str
+
+    @property
+    def zero_array(self) -> np.ndarray:
+        return np.array([self.zero], self.dtype)
+
+
+@dataclass(frozen=True)
+class Quantize:
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    grid: Grid
+
+
+_Arithmetic = Anchor | Step | Elementwise | Quantize | Dequantize
 _Movement = Tuple | Result | Reshape | Transpose | Concat | Pad
 #: How a value is made. A `Step` is an activation; its inputs are the data and any operand.
 Op = Outer | Constant | Opaque | _Arithmetic | _Movement
@@ -154,10 +179,10 @@ class Value:
 Users = dict[Value, list[Value | None]]
 
 
-def constant(array: npt.ArrayLike) -> Value:
+def constant(array: npt.ArrayLike, steps: np.ndarray | None = None) -> Value:
     """A constant value."""
     array = np.asarray(array)
-    return Value(Constant(array), [], array.shape, str(array.dtype))
+    return Value(Constant(array, steps), [], array.shape, str(array.dtype))
 
 
 def called(value: Value, name: str) -> list[Value] | None:

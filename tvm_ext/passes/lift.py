@@ -12,12 +12,15 @@ from tvm_ext import workloads
 from tvm_ext.ops import origin
 from tvm_ext.passes import algebra, recognisers
 from tvm_ext.passes.anchors import Anchors
-from tvm_ext.passes.graph import Op, Opaque, Outer, Tuple, Value, constant
+from tvm_ext.passes.graph import Grid, Op, Opaque, Outer, Tuple, Value, constant
 from tvm_ext.support.relax_utils import is_static, op_name, static_shape, tensor_types
 from tvm_ext.workloads.base import DTYPES, recognising
+from tvm_ext.workloads.quantized import BYTES, bounds
 
 #: Kernels index with 32 bits; this leaves room for padding and for Winograd's larger tiles.
 _MAX_ELEMENTS = 2**28
+#: Below this, floats have too few digits to hold a multiple of a scale.
+_LEAST_SCALE = 1e-37
 _RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
 
 
@@ -208,6 +211,8 @@ def _data_movement(name: str, call: relax.Call, tensors: list[Value]) -> Value |
         return algebra.pad(data, pairs) if len(pairs) == rank and min(widths) >= 0 else None
     if name == "astype" and str(attrs.dtype) == data.dtype:
         return data
+    if name in ("quantize", "dequantize") and data.array is None:
+        return _on_grid(name, call, *tensors)
     if len(arrays) < len(tensors) or str(getattr(call.ty, "dtype", "")) != "float32":
         return None
     if name == "astype":
@@ -215,8 +220,27 @@ def _data_movement(name: str, call: relax.Call, tensors: list[Value]) -> Value |
     if name == "dequantize":
         shape = [-1 if axis == int(attrs.axis) % rank else 1 for axis in range(rank)]
         scale, zero = (each.reshape(shape) if each.ndim else each for each in arrays[1:])
-        return constant((arrays[0].astype("float64") - zero).astype("float32") * np.float32(scale))
+        if data.dtype not in BYTES:
+            return constant(
+                (arrays[0].astype("float64") - zero).astype("float32") * np.float32(scale)
+            )
+        steps = np.broadcast_to(scale.astype("float32"), data.shape)
+        is_regular = zero.dtype.kind != "f" and scale.min() > _LEAST_SCALE and scale.max() < 1e30
+        return constant((arrays[0] - zero.astype("float32")) * steps, steps if is_regular else None)
     return None
+
+
+def _on_grid(name: str, call: relax.Call, data: Value, scale: Value, zero: Value) -> Value | None:
+    """Between float32 and bytes that have one scale."""
+    step, point = algebra.scalar(scale), algebra.scalar(zero)
+    real, dtype = (data.dtype, str(call.ty.dtype))[:: 1 if name == "quantize" else -1]
+    if step is None or point is None or real != "float32" or dtype not in BYTES:
+        return None
+    low, high = bounds(dtype)
+    if not _fits([data]) or not _LEAST_SCALE < step < math.inf or point not in range(low, high + 1):
+        return None
+    convert = algebra.quantize if name == "quantize" else algebra.dequantize
+    return convert(data, Grid(step, int(point), dtype))
 
 
 def _activation(name: str, call: relax.Call, data: Value, *others: Value) -> Value | None:

@@ -15,8 +15,10 @@ from tvm_ext.passes.graph import (
     TO_NHWC,
     Anchor,
     Concat,
+    Dequantize,
     Elementwise,
     Pad,
+    Quantize,
     Result,
     Transpose,
     Value,
@@ -55,6 +57,8 @@ def forms(
             return Forms(PLAIN, [CHANNELS_LAST])
         case _ if len(value.shape) != 4:
             pass
+        case Quantize() | Dequantize():
+            return Forms(made(inputs[0]), [made(inputs[0])])
         case Elementwise() | Step():
             # An input with one channel stays plain, and broadcasts over blocks and lanes alike.
             whole = [(1, 1, 1, 1, *each.shape)[-3] == value.shape[1] for each in inputs]

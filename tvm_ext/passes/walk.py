@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.target import Target
 
 from tvm_ext._tvm import blocks
-from tvm_ext.passes import attention, fuse, norms, placement, reshapes
+from tvm_ext.passes import attention, fuse, norms, placement, quantized, reshapes
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.lift import Graph, lift
 from tvm_ext.support.relax_utils import bindings, op_name
@@ -35,10 +35,12 @@ def rewrite(
     def visit(name: str, block: relax.DataflowBlock) -> None:
         lifted = lift(block, builder, anchors)
         norms.join(lifted.roots, anchors)
+        in_float = quantized.join(lifted.roots, anchors, target)
         attention.join(lifted.roots, anchors, target)
         reshapes.sink(lifted.roots, anchors, target)
         with placement.selecting(lifted.roots, target):
             fuse.run(lifted.roots, target, joins_chains)
+        quantized.explain(lifted.roots, in_float)
         emit(name, lifted)
 
     for var, func in sorted(builder.get().functions.items(), key=lambda item: item[0].name_hint):

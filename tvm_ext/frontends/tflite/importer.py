@@ -87,6 +87,8 @@ class _Walk:
                     self._bind(index, result)
 
     def _on_reals(self, name: str, proto: tflite.Operator) -> list[relax.Expr]:
+        used = (index for index in _inputs(proto) + _outputs(proto) if index >= 0)
+        schema.check_scales(list(map(self._graph.Tensors, used)))
         self._reals = {}
         for at, index in enumerate(_inputs(proto)):
             parameters = None if index < 0 else self._input_quantization(name, proto, at)

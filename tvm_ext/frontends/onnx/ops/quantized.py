@@ -1,4 +1,4 @@
-"""Quantized operators, ONNX's and ONNX Runtime's: dequantize, compute in float32, quantize."""
+"""Quantized operators, ONNX's and ONNX Runtime's: dequantize, the float layer, quantize."""
 
 import operator
 from dataclasses import replace
@@ -24,7 +24,7 @@ def quantized_kind(node: Node) -> int:
 
 def quantize(node: Node) -> Array:
     dtype, low, high = dtypes.integer_range(quantized_kind(node))
-    x, parameters = node.array(), _parameters(node, 1, node.attr("axis", 1))
+    x, parameters = node.array(), _parameters(node, node.proto.output[0], 1, node.attr("axis", 1))
     return parameters.quantize(x.astype("float32"), dtype, (low, high))
 
 
@@ -113,14 +113,16 @@ def _with(node: Node, *operands: Array | None) -> Node:
     return replace(node, inputs=[each and each.expr for each in operands])
 
 
-def _parameters(node: Node, first: int, axis: int = 0) -> Quantization:
-    """The scale in input `first` and the zero point after it."""
+def _parameters(node: Node, name: str, first: int, axis: int = 0) -> Quantization:
+    """Those of the tensor `name`: the scale in input `first`, and the zero point after it."""
     zero = node.optional(first + 1) or constant(0)
-    return Quantization(node.array(first), zero, axis, node.attr("block_size", 0))
+    return Quantization(node.array(first), zero, axis, node.attr("block_size", 0), name=name)
 
 
 def _real(node: Node, number: int, axis: int = 0) -> Array:
-    return _parameters(node, number + 1, axis).dequantize(node.array(number))
+    return _parameters(node, node.proto.input[number], number + 1, axis).dequantize(
+        node.array(number)
+    )
 
 
 def _bias(node: Node, number: int, factor: float = 1.0) -> Array | None:
@@ -132,7 +134,7 @@ def _bias(node: Node, number: int, factor: float = 1.0) -> Array | None:
 
 def _quantized(node: Node, real: Array, first: int) -> Array:
     dtype = (node.optional(first + 1) or node.array()).dtype
-    return _parameters(node, first).quantize(real, dtype)
+    return _parameters(node, node.proto.output[0], first).quantize(real, dtype)
 
 
 _OF_ONNX_RUNTIME: dict[str, Converter] = {

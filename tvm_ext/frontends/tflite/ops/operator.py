@@ -10,9 +10,10 @@ from tvm import relax
 
 from tvm_ext.ops import arithmetic
 from tvm_ext.ops.array import Array, constant
-from tvm_ext.ops.quantization import Quantization
+from tvm_ext.ops.quantization import Quantization, bad_scale
 from tvm_ext.ops.tensors import NotStatic, value_of
 from tvm_ext.support.errors import Error
+from tvm_ext.workloads.quantized import BYTES
 
 _NUMBERS: tuple[str, ...] = (
     "FLOAT16",
@@ -144,7 +145,17 @@ def quantization(tensor: tflite.Tensor) -> Quantization | None:
     parameters = tensor.Quantization()
     zero = parameters.ZeroPointAsNumpy() if parameters.ZeroPointLength() else np.zeros(())
     scale = constant(parameters.ScaleAsNumpy())
-    return Quantization(scale, constant(zero), parameters.QuantizedDimension())
+    name = (tensor.Name() or b"").decode(errors="replace")
+    return Quantization(scale, constant(zero), parameters.QuantizedDimension(), name=name)
+
+
+def check_scales(tensors: Sequence[tflite.Tensor]) -> None:
+    """A scale of 0 marks plain integers, unless they are bytes beside quantized ones."""
+    for tensor in tensors if any(map(is_quantized, tensors)) else ():
+        parameters = tensor.Quantization()
+        is_stated = parameters and parameters.ScaleLength() and tensor_dtype(tensor) in BYTES
+        if is_stated and not is_quantized(tensor):
+            raise bad_scale((tensor.Name() or b"").decode(errors="replace"), 0)
 
 
 def activated(value: "Array | relax.Expr", code: int) -> Array:

@@ -1,0 +1,163 @@
+"""Convolutions of any kind, and dense layers, by the direct algorithm on NHWC bytes.
+
+A task stages a band of input rows with their padding, so a window is a few runs of adjacent terms:
+one for each row of the kernel, however few the channels are. Then it runs panels over the band.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import te, tirx
+
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.cpu import written
+from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.schedules.int8 import direct_plan, results, weights
+from tvm_ext.schedules.int8.geometry import Geometry
+from tvm_ext.schedules.int8.results import Writer
+from tvm_ext.schedules.int8.staging import Conversion, Stager, start
+from tvm_ext.schedules.int8.tile import Sums
+from tvm_ext.support.code import Index, Ref
+from tvm_ext.workloads import Workload
+from tvm_ext.workloads.quantized_products import Product
+
+VERSION = 1
+
+
+def pack(cfg: Config, workload: Workload, given: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The weights become (part and panel, row, run, step, lane, depth)."""
+    product = results.product_of(workload)
+    plan, geometry = direct_plan.choose(cfg, product), Geometry.of(product.layer)
+    dot = direct_plan.dot_named(cfg.hardware, plan.instruction)
+    own = weights.panel_channels(geometry.channels, plan.blocks * dot.lanes)
+    firsts = np.arange(geometry.parts) // geometry.phases * geometry.channels
+
+    def arrange(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        panels = geometry.by_parts(weight)[:, :, own].reshape(-1, own.shape[1], *geometry.runs)
+        channels = (firsts[:, None, None] + own).reshape(-1, own.shape[1])
+        return weights.in_steps(panels, dot.depth), channels
+
+    shift = Conversion.between(product.dtype, dot.types.pixels).shift
+    return weights.packed(product, given, shift, arrange)
+
+
+def compute(cfg: Config, workload: Workload, *inputs: te.Tensor) -> te.Tensor:
+    return results.product_kernel(cfg, workload, inputs, lambda *it: _Kernel(*it).write())
+
+
+class _Kernel:
+    def __init__(self, cfg: Config, product: Product, writer: Writer) -> None:
+        self.product, self.writer, self.code = product, writer, writer.code
+        self.given, self.geometry = writer.tensors[0], Geometry.of(product.layer)
+        self.conv, self.plan = self.geometry.conv, direct_plan.choose(cfg, product)
+        self.dot = direct_plan.dot_named(cfg.hardware, self.plan.instruction)
+        self.width = self.plan.blocks * self.dot.lanes
+        self.panels = ceil_div(self.geometry.channels, self.width)
+        self.in_place = direct_plan.reads_in_place(self.geometry, self.dot, product.dtype)
+        columns = self.geometry.span(1, self.conv.out_shape[3])
+        #: The elements from one staged row to the next.
+        self.pitch = (self.conv.shape[3] if self.in_place else columns) * self.geometry.depth
+        self.gaps = (1, 1) if self.in_place else self.geometry.gaps
+
+    def write(self) -> None:
+        code, plan, geometry = self.code, self.plan, self.geometry
+        batch, _, height, _ = self.conv.out_shape
+        bands, share = ceil_div(height, plan.rows), ceil_div(self.panels, plan.shares)
+        shares = ceil_div(self.panels, share)
+        work = self.product.flops / 2 / (self.dot.lanes * self.dot.depth) * self.dot.cost
+        # The tasks of one core then have the same weights, or else adjacent rows.
+        with written.spread(code, shares * geometry.parts * batch * bands, work / 2) as task:
+            image, top = task // bands % batch, start(task % bands, plan.rows, height)
+            top = code.let(code.index(top))
+            part = task // (bands * batch) % geometry.parts
+            first = task // (bands * batch * geometry.parts) * share
+            source, origin = self._staged(image, top, part // geometry.phases)
+            count = tirx.min(self.panels - first, share) if self.panels % share else share
+            with code.loop(count) as number:
+                self._panel(source, origin, image, top, part, first + number)
+
+    def _staged(self, image: Index, top: Index, group: Index) -> tuple[Ref, Index]:
+        """The band's input, and the place in that of its first window."""
+        conv, code, data = self.conv, self.code, self.given["data"]
+        _, channels, height, width = conv.shape
+        first = top * conv.strides[0] - conv.padding[0]
+        if self.in_place:
+            return data, (image * height + first) * self.pitch
+        rows, depth = self.geometry.span(0, self.plan.rows), self.geometry.depth
+        convert = Conversion.between(data.dtype, self.dot.types.pixels)
+        # The last step of a run may read past it, where its weights are zero.
+        band = code.local(rows * self.pitch + self.dot.depth, dtype=convert.dtype)
+        stager = Stager(code, band, data, self.given["zero"][0], convert, self.writer.unit)
+        stager.fill(rows * self.pitch, self.dot.depth)
+        origin = image * height * width * channels + group * depth
+        is_dense = conv.groups == 1 and self.gaps[1] == 1
+        if is_dense and self.gaps[0] == 1 and self.pitch == width * depth and not any(conv.padding):
+            stager.copy(0, origin + first * self.pitch, rows * self.pitch)
+            return band, 0
+        columns = self.pitch // depth
+        before = min(max(conv.padding[1], 0), columns)
+        skipped = max(-conv.padding[1], 0)
+        real = max(min(columns - before, ceil_div(width - skipped, self.gaps[1])), 0)
+        with code.loop(rows) as number:
+            row, to = first + number * self.gaps[0], number * self.pitch
+            with stager.unless_padding(tirx.all(row >= 0, row < height), to, self.pitch):
+                at = origin + (row * width + skipped) * channels
+                stager.fill(to, before * depth)
+                stager.fill(to + (before + real) * depth, (columns - before - real) * depth)
+                if is_dense:
+                    stager.copy(to + before * depth, at, real * depth)
+                else:
+                    with code.loop(real) as column:
+                        step = column * self.gaps[1] * channels
+                        stager.copy(to + (before + column) * depth, at + step, depth)
+        return band, 0
+
+    def _panel(
+        self, source: Ref, origin: Index, image: Index, top: Index, part: Index, number: Index
+    ) -> None:
+        code, conv, geometry, tile = self.code, self.conv, self.geometry, self.plan.tile
+        width, (rows, runs, length) = conv.out_shape[3], geometry.runs
+        steps, index = ceil_div(length, self.dot.depth), part * self.panels + number
+        panel = weights.Panel.load(code, self.product, self.given, self.dot, tile.blocks, index)
+        own = start(number, self.width, geometry.channels)
+        channel = code.let(code.index(part // geometry.phases * geometry.channels + own))
+        down = conv.strides[0] // self.gaps[0] * self.pitch
+        across = conv.strides[1] // self.gaps[1] * geometry.depth
+
+        with code.loop(direct_plan.tiles_in_band(geometry, tile.pixels, self.plan.rows)) as at:
+            if direct_plan.stays_in_rows(geometry, tile.pixels):
+                in_row = ceil_div(width, tile.pixels)
+                row, column = at // in_row, start(at % in_row, tile.pixels, width)
+                first = code.let(origin + row * down + column * across)
+                places = [first + pixel * across for pixel in range(tile.pixels)]
+            else:
+                row, column = 0, start(at, tile.pixels, self.plan.rows * width)
+                pixels = [column + pixel for pixel in range(tile.pixels)]
+                places = [origin + each // width * down + each % width * across for each in pixels]
+                places = [code.let(code.index(each)) for each in places] if width > 1 else places
+            sums = Sums(code, self.dot, tile, lambda _, block: panel.starts[block])
+            with code.loop(rows) as tap_row, code.loop(runs) as run:
+                offset = tap_row * conv.dilation[0] * self.pitch
+                offset += run * conv.dilation[1] * geometry.depth
+                done = ((index * rows + tap_row) * runs + run) * steps
+                shifted = [each + offset for each in places]
+                sums.add(source, shifted, steps, lambda step, b: panel.weights(done + step, b))
+            with sums.each_pixel(self.writer.is_long) as (pixel, totals):
+                place, exists = self._place(image, top + row, column + pixel, part)
+                with code.when(exists):
+                    kept, to = min(self.width, geometry.channels), place * conv.out_channels
+                    self.writer.write(totals, panel.scales, to + channel, channel, kept)
+
+    def _place(
+        self, image: Index, row: Index, column: Index, part: Index
+    ) -> tuple[Index, tirx.Expr]:
+        """The output pixel of a window, and whether there is one. `column` may pass its row."""
+        layer, exists = self.geometry.spread or self.conv, [tirx.const(True, "bool")]
+        at, sizes = [row, column], layer.out_shape[2:]
+        if layer.transposed:
+            phases = part % math.prod(layer.strides) // layer.strides[1], part % layer.strides[1]
+            for axis, (stride, phase) in enumerate(zip(layer.strides, phases, strict=True)):
+                at[axis] = at[axis] * stride + phase - layer.padding[axis] % stride
+                exists += [at[axis] >= 0, at[axis] < sizes[axis]]
+        return (image * sizes[0] + at[0]) * sizes[1] + at[1], tirx.all(*exists)

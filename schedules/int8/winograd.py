@@ -1,0 +1,343 @@
+"""Winograd's 3 x 3 convolution in integers, with exactly the direct algorithm's sums.
+
+The transforms have whole coefficients, and give a multiple of each sum: 4 times for F(2, 3), and
+576 = 9 * 64 times for F(4, 3). All arithmetic is modulo 2**32, where 9 has an inverse. So a sum
+comes back whole if it fits the bits that the power of two leaves.
+
+Weights stay one byte each. A task transforms them as it goes, which its tiles repay.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from tvm import te, tirx
+from tvm.tirx import Expr
+
+from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules import vectors
+from tvm_ext.schedules.cpu import loops, written
+from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.schedules.dots import WORDS, Dot
+from tvm_ext.schedules.instruction_sets import integer_unit
+from tvm_ext.schedules.int8 import direct_plan, results, staging, tile, weights
+from tvm_ext.schedules.int8.results import Writer
+from tvm_ext.schedules.int8.staging import Conversion, Stager, start
+from tvm_ext.schedules.microkernel import Tile
+from tvm_ext.support.code import Index, Ref
+from tvm_ext.workloads import Conv2D, Workload
+from tvm_ext.workloads.quantized_products import Product
+
+VERSION = 1
+
+_Pass = Callable[..., list[Expr]]
+#: Planes whose distance is a power of two would all fall into one set of the cache.
+_SKEW = 32
+
+
+def _times(x: Expr, factor: int) -> Expr:
+    return x * vectors.like(factor, x)
+
+
+def _inputs_2(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
+    return [a - c, b + c, c - b, b - d]
+
+
+def _weights_2(a: Expr, b: Expr, c: Expr) -> list[Expr]:
+    return [a, a + c + b, a + c - b, c]
+
+
+def _outputs_2(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
+    return [a + a + b + c, b - c - d - d]
+
+
+def _inputs_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
+    even, odd, near, far = e - _times(c, 4), d - _times(b, 4), e - c, _times(d - b, 2)
+    last = f - d - far - far
+    return [_times(a - c, 4) + near, even + odd, even - odd, near + far, near - far, last]
+
+
+def _weights_4(a: Expr, b: Expr, c: Expr) -> list[Expr]:
+    even, odd = a + _times(c, 4), b + b
+    return [a, a + c + b, a + c - b, even + odd, even - odd, c]
+
+
+def _outputs_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
+    near, far = _times(b + c, 4), d + e
+    second = _times(d - e, 2) - _times(b - c, 4)
+    last = second + _times(d - e + _times(f, 4), 6)
+    return [_times(a, 6) + far - near, second, _times(far, 4) - near, last]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """F(outputs, 3). In both directions together it multiplies sums by `odd << shift`."""
+
+    outputs: int
+    of_inputs: _Pass
+    of_weights: _Pass
+    of_outputs: _Pass
+    odd: int
+    shift: int
+
+    @property
+    def side(self) -> int:
+        return self.outputs + 2
+
+
+# Transformed bytes are at most 100 * 128, and transformed weights 49 * 255: both fit 16 bits.
+F2 = Transform(2, _inputs_2, _weights_2, _outputs_2, 1, 2)
+F4 = Transform(4, _inputs_4, _weights_4, _outputs_4, 9, 6)
+
+
+class Plan(NamedTuple):
+    """A task has `tiles` tiles and one of `shares` of the panels, `slab` steps at a time."""
+
+    instruction: str
+    pixels: int
+    blocks: int
+    tiles: int
+    shares: int
+    slab: int
+
+
+def applies(transform: Transform, product: Product) -> bool:
+    conv = product.layer
+    if not isinstance(conv, Conv2D) or conv.transposed or conv.groups > 1:
+        return False
+    is_plain = conv.kernel == (3, 3) and conv.strides == conv.dilation == (1, 1)
+    return is_plain and 128 * product.weight_sum < 2 ** (31 - transform.shift)
+
+
+def _grid(transform: Transform, product: Product) -> tuple[int, int, int]:
+    """The images, and the rows and columns of tiles in each."""
+    batch, _, height, width = product.layer.out_shape
+    return batch, ceil_div(height, transform.outputs), ceil_div(width, transform.outputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(transform: Transform, cpu: Cpu, product: Product) -> list[tuple[float, Plan]]:
+    """The best plans, each with the instructions of the busiest core."""
+    dot = next(each for each in integer_unit(cpu).dots if each.types == WORDS)
+    total, channels = int(np.prod(_grid(transform, product))), product.layer.out_channels
+    steps = ceil_div(product.layer.shape[1], dot.depth)
+    slabs = [each for each in range(1, steps + 1) if steps % each == 0 and each * dot.depth <= 128]
+    counts = {1, cpu.cores // 2 or 1, *(cpu.cores * round(1.4**power) for power in range(24))}
+    plans = {
+        Plan(dot.instruction, *it, tiles, min(shares, ceil_div(channels, it[1] * dot.lanes)), slab)
+        for tiles in {ceil_div(total, count) for count in counts}
+        for it in sorted(tile.candidates(dot, tiles, channels), key=_by_speed(dot, tiles))[:3]
+        for shares in {1, cpu.cores // 2 or 1, cpu.cores}
+        for slab in slabs[-3:]
+    }
+    return sorted((_cost(transform, cpu, product, dot, plan), plan) for plan in plans)[:24]
+
+
+def _by_speed(dot: Dot, tiles: int) -> Callable[[Tile], float]:
+    return lambda it: ceil_div(tiles, it.pixels) * dot.step_cost(it) / it.blocks
+
+
+def _cost(transform: Transform, cpu: Cpu, product: Product, dot: Dot, plan: Plan) -> float:
+    planes, depth, width = transform.side**2, product.layer.shape[1], plan.blocks * dot.lanes
+    it, steps = Tile(plan.pixels, plan.blocks), ceil_div(depth, dot.depth)
+    panels = ceil_div(ceil_div(product.layer.out_channels, width), plan.shares)
+    bands = ceil_div(int(np.prod(_grid(transform, product))), plan.tiles)
+    vectors_wide = width / integer_unit(cpu).lanes
+    around = steps / plan.slab * (direct_plan.TILE_COST + 2 * it.pixels * vectors_wide)
+    summing = planes * ceil_div(plan.tiles, it.pixels) * (steps * dot.step_cost(it) + around)
+    of_weights = planes * depth * vectors_wide / 2 * 6
+    finishing = planes * 5 + transform.outputs**2 * (results.COST + 4)
+    of_inputs = plan.tiles * planes * ceil_div(2 * depth, cpu.vector_bytes) * 14
+    scratch = planes * (plan.tiles * (2 * depth + 4 * width) + 2 * plan.slab * dot.depth * width)
+    crowding = 1 + max(scratch / cpu.l2 - 0.6, 0)
+    panel = summing + of_weights + plan.tiles * vectors_wide * finishing
+    task = (of_inputs + panels * panel) * crowding + direct_plan.TASK_COST
+    waiting = direct_plan.FAR_BYTE_COST * panels * width * product.terms
+    return loops.waves(bands * plan.shares, cpu) * (task + waiting)
+
+
+def _choose(transform: Transform, cfg: Config, product: Product) -> tuple[Plan, Dot]:
+    plan = cfg.define_knob("plan", [each for _, each in ranked(transform, cfg.hardware, product)])
+    return plan, direct_plan.dot_named(cfg.hardware, plan.instruction)
+
+
+def _signed(product: Product) -> Conversion:
+    """Centred bytes halve the largest sum."""
+    return Conversion("int16", -128 if product.dtype == "uint8" else 0)
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """The template of one transform."""
+
+    transform: Transform
+
+    def pack(
+        self, cfg: Config, workload: Workload, given: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """The weights become (panel, step, row, column, lane, depth)."""
+        product = results.product_of(workload)
+        plan, dot = _choose(self.transform, cfg, product)
+        channels = weights.panel_channels(product.layer.out_channels, plan.blocks * dot.lanes)
+
+        def arrange(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            by_taps = weights.in_steps(np.moveaxis(weight[channels], 2, -1), dot.depth)
+            return np.moveaxis(by_taps, 3, 1), channels
+
+        return weights.packed(product, given, _signed(product).shift, arrange)
+
+    def compute(self, cfg: Config, workload: Workload, *inputs: te.Tensor) -> te.Tensor:
+        kernel = functools.partial(_Kernel, self.transform)
+        return results.product_kernel(cfg, workload, inputs, lambda *it: kernel(*it).write())
+
+
+class _Kernel:
+    def __init__(self, transform: Transform, cfg: Config, product: Product, writer: Writer) -> None:
+        assert isinstance(product.layer, Conv2D)
+        self.transform, self.product, self.conv = transform, product, product.layer
+        self.writer, self.code, self.given = writer, writer.code, writer.tensors[0]
+        self.plan, self.dot = _choose(transform, cfg, product)
+        self.width, self.planes = self.plan.blocks * self.dot.lanes, transform.side**2
+        self.steps = ceil_div(self.conv.in_channels, self.dot.depth)
+        #: The elements of one tile's transformed inputs, of a plane of those, and of weights.
+        self.depth = self.steps * self.dot.depth
+        self.input_plane = self.plan.tiles * self.depth + _SKEW
+        self.weight_plane = self.plan.slab * self.width * self.dot.depth + _SKEW
+        self.sum_plane = self.plan.tiles * self.width + _SKEW // 2
+
+    def write(self) -> None:
+        code, plan = self.code, self.plan
+        total = int(np.prod(_grid(self.transform, self.product)))
+        bands, panels = ceil_div(total, plan.tiles), ceil_div(self.conv.out_channels, self.width)
+        share = ceil_div(panels, plan.shares)
+        work = self.conv.flops / 8 / self.dot.lanes
+        with written.spread(code, ceil_div(panels, share) * bands, work) as task:
+            first_tile = code.let(code.index(start(task % bands, plan.tiles, total)))
+            inputs = code.local(self.planes * self.input_plane, dtype="int16")
+            factors = code.local(self.planes * self.weight_plane, dtype="int16")
+            sums = code.local(self.planes * self.sum_plane, dtype="int32")
+            with code.loop(plan.tiles) as at:
+                self._transform_input(inputs, at, first_tile + at)
+            first = task // bands * share
+            with code.loop(tirx.min(panels - first, share)) as at:
+                number = first + at
+                panel = weights.Panel.load(
+                    code, self.product, self.given, self.dot, plan.blocks, number
+                )
+                with code.loop(self.steps // plan.slab) as slab:
+                    self._transform_weights(factors, panel, number * self.steps + slab * plan.slab)
+                    self._multiply(inputs, factors, sums, slab)
+                channel = code.let(code.index(start(number, self.width, self.conv.out_channels)))
+                with code.loop(plan.tiles) as each:
+                    self._transform_output(sums, each, first_tile + each, panel, channel)
+
+    def _corner(self, number: Index) -> list[Index]:
+        """The image of a tile, and the row and the column of its first output."""
+        _, rows, columns = _grid(self.transform, self.product)
+        at = (number // columns % rows, number % columns)
+        found = [number // (rows * columns), *(each * self.transform.outputs for each in at)]
+        return [self.code.let(self.code.index(each)) for each in found]
+
+    def _transform_input(self, inputs: Ref, at: Index, number: Index) -> None:
+        code, side, (_, channels, height, width) = self.code, self.transform.side, self.conv.shape
+        image, top, left = self._corner(number)
+        patch, zero = code.local(self.planes * self.depth, dtype="int16"), self.given["zero"][0]
+        stager = Stager(
+            code, patch, self.given["data"], zero, _signed(self.product), self.writer.unit
+        )
+        with code.loop(side) as down, code.loop(side) as across:
+            row, column = top + down - self.conv.padding[0], left + across - self.conv.padding[1]
+            inside = tirx.all(row >= 0, row < height, column >= 0, column < width)
+            to = (down * side + across) * self.depth
+            with stager.unless_padding(inside, to, channels):
+                stager.copy(to, ((image * height + row) * width + column) * channels, channels)
+            stager.fill(to + channels, self.depth - channels)
+        with staging.covering(code, self.depth, 2 * self.writer.unit.lanes) as (first, lanes):
+            half = code.local(self.planes * lanes, dtype="int16")
+            with code.loop(side) as across:
+                places = ((row * side + across) * self.depth + first for row in range(side))
+                column = [code.let(patch.load(each, lanes)) for each in places]
+                for row, value in enumerate(self.transform.of_inputs(*column)):
+                    half.store((row * side + across) * lanes, value)
+            with code.loop(side) as down:
+                line = [code.let(half.load((down * side + i) * lanes, lanes)) for i in range(side)]
+                for i, value in enumerate(self.transform.of_inputs(*line)):
+                    plane = (down * side + i) * self.input_plane
+                    inputs.store(plane + at * self.depth + first, value)
+
+    def _transform_weights(self, factors: Ref, panel: weights.Panel, first: Index) -> None:
+        code, transform, size = self.code, self.transform, self.dot.lanes * self.dot.depth
+        with code.loop(self.plan.slab) as step:
+            for block in range(self.plan.blocks):
+                taps = [code.let(panel.weights((first + step) * 9 + i, block)) for i in range(9)]
+                columns = [transform.of_weights(*taps[i::3]) for i in range(3)]
+                for down, line in enumerate(zip(*columns, strict=True)):
+                    for across, value in enumerate(transform.of_weights(*map(code.let, line))):
+                        plane = (down * transform.side + across) * self.weight_plane
+                        factors.store(plane + (step * self.plan.blocks + block) * size, value)
+
+    def _multiply(self, inputs: Ref, factors: Ref, sums: Ref, slab: Index) -> None:
+        code, plan, dot = self.code, self.plan, self.dot
+        size = dot.lanes * dot.depth
+        with code.loop(self.planes) as plane:
+
+            def factor(step: Index, block: int) -> Expr:
+                at = plane * self.weight_plane + (step * plan.blocks + block) * size
+                return factors.load(at, size)
+
+            for first, count in code.pieces(plan.tiles, plan.pixels):
+
+                def place(pixel: int, block: int, first: Index = first) -> Index:
+                    return plane * self.sum_plane + (first + pixel) * self.width + block * dot.lanes
+
+                def so_far(pixel: int, block: int) -> Expr:
+                    nothing = results.zeros(dot.lanes)
+                    if plan.slab == self.steps:
+                        return nothing
+                    return tirx.Select(slab > 0, sums.load(place(pixel, block), dot.lanes), nothing)
+
+                totals = tile.Sums(code, dot, Tile(count, plan.blocks), so_far)
+                origin = plane * self.input_plane + slab * plan.slab * dot.depth
+                places = [origin + (first + pixel) * self.depth for pixel in range(count)]
+                totals.add(inputs, places, plan.slab, factor)
+                for pixel in range(count):
+                    for block, value in enumerate(totals.of(pixel)):
+                        sums.store(place(pixel, block), value)
+
+    def _transform_output(
+        self, sums: Ref, at: Index, number: Index, panel: weights.Panel, channel: Index
+    ) -> None:
+        code, transform, lanes = self.code, self.transform, self.dot.lanes
+        side, outputs, (_, channels, height, width) = (
+            transform.side,
+            transform.outputs,
+            self.conv.out_shape,
+        )
+        half = code.local(outputs * side * self.width, dtype="int32")
+        whole = code.local(outputs * outputs * self.width, dtype="int32")
+        with code.loop(side) as across, code.loop(self.plan.blocks) as block:
+            planes = ((row * side + across) * self.sum_plane for row in range(side))
+            column = [sums.load(each + at * self.width + block * lanes, lanes) for each in planes]
+            for row, value in enumerate(transform.of_outputs(*map(code.let, column))):
+                half.store((row * side + across) * self.width + block * lanes, value)
+        with code.loop(outputs) as down, code.loop(self.plan.blocks) as block:
+            places = ((down * side + i) * self.width + block * lanes for i in range(side))
+            line = [code.let(half.load(each, lanes)) for each in places]
+            for i, value in enumerate(transform.of_outputs(*line)):
+                whole.store((down * outputs + i) * self.width + block * lanes, value)
+        image, top, left = self._corner(number)
+        inverse = int(results.wrapped(np.array(pow(transform.odd, -1, 2**32))))
+        with (
+            code.loop(tirx.min(height - top, outputs)) as down,
+            code.loop(tirx.min(width - left, outputs)) as across,
+        ):
+            totals = []
+            for i, first in enumerate(panel.starts):
+                value = whole.load((down * outputs + across) * self.width + i * lanes, lanes)
+                value = code.let(_times(value, inverse))
+                totals.append((value >> vectors.like(transform.shift, value)) + first)
+            to = ((image * height + top + down) * width + left + across) * channels + channel
+            self.writer.write(totals, panel.scales, to, channel, min(self.width, channels))

@@ -1,0 +1,117 @@
+"""The CPU strategies of the layers on 8-bit tensors. Images are NHWC from one to the next."""
+
+import functools
+
+from tvm.target import Target
+
+from tvm_ext import targets
+from tvm_ext.kernels.layouts import CHANNELS_LAST, PLAIN
+from tvm_ext.kernels.registry import Compute, OpStrategy, Tables, never_declines, register_strategy
+from tvm_ext.schedules.cpu.written import schedule
+from tvm_ext.schedules.int8 import (
+    depthwise,
+    direct,
+    direct_plan,
+    elementwise,
+    matmul,
+    pool2d,
+    resize,
+    softmax,
+    winograd,
+)
+from tvm_ext.workloads import Chain, Workload
+from tvm_ext.workloads.epilogue import ALL_STEPS
+from tvm_ext.workloads.quantized import (
+    BYTES,
+    QBinary,
+    QConcat,
+    QPool2D,
+    QRescale,
+    QResize,
+    QSoftmax,
+    QTable,
+)
+from tvm_ext.workloads.quantized_products import Product, QConv2D, QDense, QMatmul
+
+_on_bytes = functools.partial(register_strategy, target="cpu", dtypes=BYTES)
+
+
+def _of_product(product: Product, target: Target) -> OpStrategy:
+    cpu, strategy, is_image = targets.cpu(target), OpStrategy(), isinstance(product, QConv2D)
+    add = functools.partial(
+        strategy.add_implementation, layout=CHANNELS_LAST if is_image else PLAIN, fuses=ALL_STEPS
+    )
+    add(direct.compute, schedule, f"{product.op}.direct", 10, pack=direct.pack)
+    if depthwise.applies(product):
+        add(depthwise.compute, schedule, "qconv2d.depthwise", 15, pack=depthwise.pack)
+    # These sums are exact, so `winograd=False` has nothing to forbid.
+    usable = [each for each in (winograd.F2, winograd.F4) if winograd.applies(each, product)]
+    costs = [winograd.ranked(each, cpu, product)[0][0] for each in usable]
+    for each, cost in zip(usable, costs, strict=True):
+        wins = cost == min(*costs, direct_plan.ranked(cpu, product)[0][0])
+        name, template = f"qconv2d.winograd_f{each.outputs}x3", winograd.Winograd(each)
+        add(template.compute, schedule, name, 13 if wins else 5, pack=template.pack)
+    return strategy
+
+
+for _kind in (QConv2D, QDense):
+    _on_bytes(_kind)(never_declines(_of_product))
+
+
+@_on_bytes("chain")
+def product_and_binary(chain: Chain[Workload], target: Target) -> OpStrategy | None:
+    """A residual sum, or a gate, follows requantizing within the product's kernel."""
+    product, binary, *others = chain.links
+    if others or not isinstance(product, Product) or not isinstance(binary, QBinary):
+        return None
+    if binary.shape != binary.other_shape or binary.is_image != isinstance(product, QConv2D):
+        return None
+    return _of_product(product, target)
+
+
+def _only(compute: Compute, name: str, is_image: bool, tables: Tables | None = None) -> OpStrategy:
+    strategy, layout = OpStrategy(), CHANNELS_LAST if is_image else PLAIN
+    strategy.add_implementation(compute, schedule, name, layout=layout, tables=tables)
+    return strategy
+
+
+@_on_bytes(QMatmul)
+def matmul_strategy(layer: QMatmul, target: Target) -> OpStrategy:
+    return _only(matmul.compute, "qmatmul.tiles", False)
+
+
+@_on_bytes(QRescale)
+def rescale_strategy(layer: QRescale, target: Target) -> OpStrategy:
+    return _only(elementwise.compute_rescale, "qrescale.vector", layer.is_image)
+
+
+@_on_bytes(QBinary)
+def binary_strategy(layer: QBinary, target: Target) -> OpStrategy:
+    return _only(elementwise.compute_binary, "qbinary.vector", layer.is_image)
+
+
+@_on_bytes(QTable)
+def table_strategy(layer: QTable, target: Target) -> OpStrategy:
+    return _only(elementwise.compute_table, "qtable.lookup", layer.is_image)
+
+
+@_on_bytes(QConcat)
+def concat_strategy(layer: QConcat, target: Target) -> OpStrategy:
+    return _only(elementwise.compute_concat, "qconcat.rows", layer.is_image)
+
+
+@_on_bytes(QPool2D)
+def pool2d_strategy(layer: QPool2D, target: Target) -> OpStrategy:
+    return _only(pool2d.compute, "qpool2d.windows", True)
+
+
+@_on_bytes(QResize)
+def resize_strategy(layer: QResize, target: Target) -> OpStrategy | None:
+    if not resize.applies(layer):
+        return None
+    return _only(resize.compute, "qresize.separable", True, resize.tables)
+
+
+@_on_bytes(QSoftmax)
+def softmax_strategy(layer: QSoftmax, target: Target) -> OpStrategy:
+    return _only(softmax.compute, "qsoftmax.rows", False)
