@@ -20,7 +20,7 @@ def _float32(cpu: Cpu) -> Microkernel:
         pack=functools.partial(pack_panels, lanes=cpu.lanes),
         step_cost=_step_cost,
         memory_cost=6.0,
-        # V8 moves all the loads of an iteration to its start, so a second step would spill.
+        # Under V8 more steps are no faster, and they make the download larger.
         unroll=lambda tile: 1,
         chunks=1,
         load_pixels=None,

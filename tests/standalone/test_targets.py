@@ -7,7 +7,17 @@ import shutil
 import numpy as np
 import pytest
 from support import standalone
-from support.standalone import FEED, STRICT_C, check, expected, folder_for, llvm, macro, run
+from support.standalone import (
+    FEED,
+    QEMU_ARM,
+    STRICT_C,
+    check,
+    expected,
+    folder_for,
+    llvm,
+    macro,
+    run,
+)
 
 from tvm_ext.boards.emulator import qemu_command
 from tvm_ext.hardware import probe
@@ -20,7 +30,6 @@ FUNCTIONS = {
     f"net_{each}" for each in ("run", "run_parallel", "workspace_bytes", "input", "output", "error")
 }
 ON_X86 = pytest.mark.skipif(probe.host_arch() != "x86_64", reason="needs x86-64 system libraries")
-QEMU_ARM = ("qemu-arm", "-L", "/usr/arm-linux-gnueabihf", "-cpu")
 
 
 def symbols(path, *flags):

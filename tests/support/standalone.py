@@ -19,6 +19,7 @@ from tvm_ext.native import toolchain
 from tvm_ext.native.build import SOURCES
 
 HARNESSES = Path(__file__).parents[1] / "standalone"
+QEMU_ARM = ("qemu-arm", "-L", "/usr/arm-linux-gnueabihf", "-cpu")
 STRICT_C = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
 #: The wide integers take the compiler's helpers on a 32-bit CPU.
 FEED = {"image": normal(1, 16, 14, 13), "picks": ints(2, -1, 0, 6), "wide": ints(-(2**40) - 7, 99)}
@@ -81,7 +82,7 @@ def through_files(command, work, feed, like):
     names = [f"in{at}" for at in range(len(feed))] + [f"out{at}" for at in range(len(like))]
     for name, array in zip(names, feed, strict=False):
         array.tofile(work / name)
-    for stale in work.glob("out?"):
+    for stale in work.glob("out*"):
         stale.unlink()
     text = run(*command(names), cwd=work)
     read = (np.fromfile(work / f"out{at}", each.dtype) for at, each in enumerate(like))

@@ -64,7 +64,7 @@ def lower(name: str, func: tirx.PrimFunc, target: Target) -> Lowered:
     # Only now are the buffers final: TVM's passes shrink, merge and move them.
     body, share_bytes = _with_share_buffers(func.body, scratch, spare)
     body, scratch_bytes = _placed(body, scratch, share_bytes)
-    body = structural_map(body, (tirx.AssertStmt, _returning_failure))
+    body = structural_map(body, [(tirx.AssertStmt, _returning_failure), (tirx.Cast, _by_float32)])
     func = tirx.PrimFunc([*func.params, scratch, spare, team], body, func.ret_type, func.attrs)
     return Lowered(finish()(tvm.IRModule({name: func})), scratch_bytes, share_bytes)
 
@@ -115,3 +115,11 @@ def _at(base: tirx.Var, offset: tirx.Expr, ty: tvm.ir.Type) -> tirx.Expr:
 def _returning_failure(check: tirx.AssertStmt) -> tirx.Stmt:
     failure = tirx.Evaluate(tirx.tvm_throw_last_error())  # It only returns -1.
     return tirx.IfThenElse(tirx.Not(check.condition), failure, None)
+
+
+def _by_float32(cast: tirx.Cast) -> tirx.Expr:
+    """From float64 to float16 there is no instruction, and most systems have no helper."""
+    source, result = str(cast.value.ty.dtype), str(cast.ty.dtype)
+    if not (source.startswith("float64") and result.startswith("float16")):
+        return cast
+    return tirx.Cast(result, tirx.Cast(source.replace("64", "32", 1), cast.value))
