@@ -1,81 +1,105 @@
-"""Times models on a CUDA device: stock TVM, PyTorch, our schedules, cuDNN, and the best mix.
+"""Times timm's architectures on a CUDA device, beside PyTorch, in one precision.
 
 Each contestant has a process of its own, and its outputs are checked first. They then take turns,
-in strict float32, with inputs and outputs on the device. The mix follows the shipped records.
+with inputs and outputs on the device. The weights are seeded.
+
+untuned   our kernels alone, without records
+mix       ours and the libraries, as the shipped records and the strategies choose
+stock     TVM without this package, in float32
+eager     PyTorch with cuDNN's search, under graph replay; in TF32, with PyTorch's defaults
+compiled  torch.compile with frozen weights and channels last, under graph replay
 """
 
 import argparse
 import contextlib
 import functools
 import statistics
-from typing import Any
 
 import numpy as np
+import timm
+import torch
 import turns
 import tvm
-from onnx import helper, numpy_helper
 
 import tvm_ext
-from tvm_ext.accuracy.bounds import TOLERANCE
+from tvm_ext.accuracy.bounds import TOLERANCE, relative_error
 from tvm_ext.records import store
 from tvm_ext.support.tables import aligned
 
-CONTESTANTS = ("mix", "untuned", "cudnn", "stock", "pytorch")
+MODELS = {
+    "resnet18": "resnet18",
+    "resnet50": "resnet50",
+    "mobilenetv2": "mobilenetv2_100",
+    "efficientnet": "efficientnet_b0",
+    "convnext": "convnext_tiny",
+    "vit": "vit_base_patch16_224",
+}
+PEERS = ("stock", "eager", "compiled")
+#: PyTorch's errors in reduced precision are not held to much; ours are held to twice those.
+_LOOSE = 0.1
 
 
-def torch_form(proto: Any) -> Any:
-    """A built-in model as the calls that its `nn.Module` would make."""
-    import torch
-    from torch.nn import functional as f
-
-    arrays = {each.name: numpy_helper.to_array(each) for each in proto.graph.initializer}
-    weights = {k: torch.tensor(v).cuda() if v.ndim else float(v) for k, v in arrays.items()}
-    calls = {
-        "Conv": lambda a, x, *w: f.conv2d(
-            x, *(*w, None)[:2], a["strides"], a["pads"][:2], groups=a["group"]
-        ),
-        "BatchNormalization": lambda a, x, gain, bias, *known: f.batch_norm(x, *known, gain, bias),
-        "Relu": lambda a, x: x.relu_(),
-        "Clip": lambda a, x, *bounds: x.clamp_(*bounds),
-        "Add": lambda a, x, y: x.add_(y),
-        "MaxPool": lambda a, x: f.max_pool2d(x, a["kernel_shape"], a["strides"], a["pads"][:2]),
-        "GlobalAveragePool": lambda a, x: f.adaptive_avg_pool2d(x, 1),
-        "Flatten": lambda a, x: x.flatten(1),
-        "Gemm": lambda a, *tensors: f.linear(*tensors),
-    }
-
-    def forward(x: Any) -> Any:
-        values = weights | {"x": x}
-        for node in proto.graph.node:
-            attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-            values[node.output[0]] = calls[node.op_type](attributes, *map(values.get, node.input))
-        return values["y"]
-
-    return forward
+def seeded(name: str, batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
+    """timm starts residual branches at zero, which would hide most layers from the check."""
+    torch.manual_seed(0)
+    model = timm.create_model(MODELS[name]).requires_grad_(False)
+    for label, weight in model.named_parameters():
+        if weight.ndim == 1 and weight.abs().max() < 1e-3:
+            weight.normal_(0 if label.endswith("bias") else 0.2, 0.02)
+        elif weight.ndim == 1:
+            weight.mul_(1 + torch.randn_like(weight) / 10)
+    norms = [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1
+    if norms:
+        model.train()(torch.randn(4, 3, 224, 224))
+    return model.eval(), torch.randn(batch, 3, 224, 224)
 
 
-def pytorch(proto: Any, x: np.ndarray, expected: np.ndarray) -> turns.Ready:
-    """With cuDNN's search, under CUDA graph replay."""
-    import torch
+def in_precision(
+    model: torch.nn.Module, x: torch.Tensor, precision: str
+) -> tuple[torch.nn.Module, torch.Tensor]:
+    """Moves the model to the device. By default PyTorch allows TF32 in convolutions only."""
+    torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    if precision != "float16":
+        return model.cuda(), x.cuda()
+    options = {"device": "cuda", "dtype": torch.half, "memory_format": torch.channels_last}
+    return model.to(**options), x.to(**options)
 
+
+def output(model: torch.nn.Module, x: torch.Tensor, precision: str) -> np.ndarray:
+    model, x = in_precision(model, x, precision)
+    return model(x).float().cpu().numpy()
+
+
+def pytorch(model: torch.nn.Module, x: torch.Tensor, precision: str, compiled: bool) -> turns.Ready:
+    expected = output(model, x, "float32")
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    forward, data, graph = torch_form(proto), torch.tensor(x).cuda(), torch.cuda.CUDAGraph()
-    forward(data)
-    with torch.cuda.graph(graph):
-        out = forward(data)
+    (model, x), graph = in_precision(model, x, precision), torch.cuda.CUDAGraph()
+    forward = torch.compile(model, options={"freezing": True}) if compiled else model
+    with torch.no_grad():
+        forward(x)
+        with torch.cuda.graph(graph):
+            out = forward(x)
     graph.replay()
-    turns.check("PyTorch", out.cpu().numpy(), expected, TOLERANCE)
+    bound = TOLERANCE if precision == "float32" else _LOOSE
+    turns.check("PyTorch", out.float().cpu().numpy(), expected, bound)
     # The graph holds only the addresses of the input and the weights.
-    return turns.Ready(lambda kept=(forward, data): graph.replay(), torch.cuda.synchronize)
+    return turns.Ready(lambda kept=(forward, x): graph.replay(), torch.cuda.synchronize)
 
 
-def set_up(name: str, batch: int, contestant: str) -> turns.Ready:
-    proto, x, expected = turns.built_in(name, batch)
-    if contestant == "pytorch":
-        return pytorch(proto, x, expected)
-    mod = tvm_ext.import_model(proto)
-    target = tvm_ext.target("cuda", libs=["cudnn"] if contestant in ("mix", "cudnn") else [])
+def set_up(name: str, batch: int, precision: str, contestant: str) -> turns.Ready:
+    torch.set_num_threads(2)
+    model, x = seeded(name, batch)
+    if contestant in ("eager", "compiled"):
+        return pytorch(model, x, precision, contestant == "compiled")
+    mod = tvm_ext.import_model(model, example_inputs=(x,))
+    expected, bound = output(model, x, "float32"), TOLERANCE
+    if precision != "float32":
+        torch.backends.cuda.matmul.allow_tf32 = True
+        bound = 2 * relative_error([output(model, x, precision)], [expected])
+    libs = ["cudnn", "cublas"] if contestant == "mix" else []
+    target = tvm_ext.target("cuda", libs=libs, precision=precision)
     with contextlib.ExitStack() as stack:
         if contestant != "mix":
             stack.enter_context(store.applying(None))
@@ -83,31 +107,40 @@ def set_up(name: str, batch: int, contestant: str) -> turns.Ready:
             stack.enter_context(tvm_ext.disabled())
             target = tvm.target.Target.from_device(tvm.cuda())
         built = tvm.compile(mod, target)
-    return turns.on_device(built, tvm.cuda(), x, f"{contestant} on {name}", expected, TOLERANCE)
+    return turns.on_device(built, tvm.cuda(), x.numpy(), f"{contestant} on {name}", expected, bound)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", default=["resnet18", "resnet50", "mobilenetv2"])
-    parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--precision", default="float16")
+    parser.add_argument("--contestants", nargs="+", default=["untuned", "compiled"])
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    print(f"{tvm.cuda().device_name}, batch {args.batch}, median ms")
     set_ups = {
-        (name, each): functools.partial(set_up, name, args.batch, each)
+        (name, batch, each): functools.partial(set_up, name, batch, args.precision, each)
         for name in args.models
-        for each in CONTESTANTS
+        for batch in args.batch
+        for each in args.contestants
     }
-    rows, speedups = [("", *CONTESTANTS, "stock / mix", "pytorch / mix")], []
+    ours = [each for each in args.contestants if each not in PEERS]
+    pairs = [(peer, own) for peer in args.contestants if peer in PEERS for own in ours]
     with turns.field(set_ups) as field:
-        for name in args.models:
-            times = field.rounds([(name, each) for each in CONTESTANTS], args.rounds)
-            medians = list(map(statistics.median, times.values()))
-            speedups.append([seconds / medians[0] for seconds in medians[-2:]])
-            cells = [f"{seconds * 1e3:.3f}" for seconds in medians]
-            rows.append((name, *cells, *(f"{each:.2f}" for each in speedups[-1])))
-    means = (f"{statistics.geometric_mean(each):.2f}" for each in zip(*speedups, strict=True))
-    print("\n".join(aligned([*rows, ("geometric mean", *[""] * len(CONTESTANTS), *means)])))
+        for batch in args.batch:
+            print(f"\n{tvm.cuda().device_name}, {args.precision}, batch {batch}, median ms")
+            rows, ratios = [("", *args.contestants, *map(" / ".join, pairs))], []
+            for name in args.models:
+                times = field.rounds([(name, batch, it) for it in args.contestants], args.rounds)
+                ms = {key[2]: statistics.median(each) * 1e3 for key, each in times.items()}
+                ratios.append([ms[peer] / ms[own] for peer, own in pairs])
+                cells = (*(f"{it:.3f}" for it in ms.values()), *(f"{it:.2f}" for it in ratios[-1]))
+                rows.append((name, *cells))
+            means = (f"{statistics.geometric_mean(it):.2f}" for it in zip(*ratios, strict=True))
+            last = ("geometric mean", *[""] * len(args.contestants), *means)
+            print("\n".join(aligned([*rows, last])), flush=True)
 
 
 if __name__ == "__main__":

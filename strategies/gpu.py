@@ -5,7 +5,7 @@ from tvm.target import Target
 from tvm_ext import targets
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.layouts import ANY, BLOCKED, PLAIN
-from tvm_ext.kernels.registry import Fallback, OpStrategy, register_fallback, register_strategy
+from tvm_ext.kernels.registry import Fallback, OpStrategy, register_fallback
 from tvm_ext.schedules.gpu import (
     dense,
     generic,
@@ -17,6 +17,7 @@ from tvm_ext.schedules.gpu import (
     softmax_passes,
     unpool,
 )
+from tvm_ext.strategies.half_storage import gpu_strategy
 from tvm_ext.workloads import Dense, Pool2D, Relu, Resize, Softmax
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -25,7 +26,7 @@ for kind in targets.GPU_KINDS:
     register_fallback(kind, Fallback(generic.is_schedulable, generic.schedule, operators))
 
 
-@register_strategy("softmax", targets.GPU_KINDS)
+@gpu_strategy("softmax")
 def softmax_strategy(workload: Softmax, target: Target) -> OpStrategy:
     """An item, a work-group or the whole device for each softmax, as their number falls."""
     gpu, strategy = targets.hardware(target), OpStrategy()
@@ -56,7 +57,7 @@ def _suits_groups(gpu: Gpu, softmax: Softmax) -> bool:
     return length <= 256 * gpu.max_threads or outer * inner >= gpu.cores
 
 
-@register_strategy("relu", targets.GPU_KINDS)
+@gpu_strategy("relu")
 def relu_strategy(workload: Relu, target: Target) -> OpStrategy:
     """A relu that is not fused keeps whichever layout it is given."""
     strategy = OpStrategy()
@@ -64,7 +65,7 @@ def relu_strategy(workload: Relu, target: Target) -> OpStrategy:
     return strategy
 
 
-@register_strategy("resize", targets.GPU_KINDS)
+@gpu_strategy("resize")
 def resize_strategy(workload: Resize, target: Target) -> OpStrategy:
     """Channels may stay blocked unless they are resized themselves."""
     strategy = OpStrategy()
@@ -75,7 +76,7 @@ def resize_strategy(workload: Resize, target: Target) -> OpStrategy:
     return strategy
 
 
-@register_strategy("pool2d", targets.GPU_KINDS)
+@gpu_strategy("pool2d")
 def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
     """Pooling runs on blocked channels."""
     strategy = OpStrategy()
@@ -83,7 +84,7 @@ def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
     return strategy
 
 
-@register_strategy("dense", targets.GPU_KINDS)
+@gpu_strategy("dense")
 def dense_strategy(workload: Dense, target: Target) -> OpStrategy:
     """Dense layers use the convolutions' product."""
     strategy = OpStrategy()

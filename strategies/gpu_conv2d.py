@@ -7,7 +7,7 @@ from tvm.target import Target
 from tvm_ext import targets
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
-from tvm_ext.kernels.registry import OpStrategy, never_declines, register_strategy
+from tvm_ext.kernels.registry import OpStrategy
 from tvm_ext.schedules.gpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.gpu import conv2d_direct as direct
 from tvm_ext.schedules.gpu import conv2d_transposed as transposed
@@ -15,17 +15,17 @@ from tvm_ext.schedules.gpu import gemm_tiling
 from tvm_ext.schedules.gpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
 from tvm_ext.strategies import tolerances
+from tvm_ext.strategies.half_storage import gpu_strategy
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
 #: Up to this many channels an input is an image, which is read as it arrives.
-_IMAGE_CHANNELS = 4
+IMAGE_CHANNELS = 4
 
 _WINOGRADS = {f"conv2d.winograd_f{side}x3": Winograd(Transform(side, 3)) for side in (2, 4)}
 
 
-@register_strategy("conv2d", targets.GPU_KINDS)
-@never_declines
+@gpu_strategy("conv2d", always=True)
 def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """Every template that can compute `conv`."""
     gpu, strategy = targets.hardware(target), OpStrategy()
@@ -43,7 +43,7 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     if direct.applies(gpu, conv):
         name = "conv2d.pointwise" if direct.is_pointwise(conv) else "conv2d.direct"
         add(direct.compute, direct.schedule, name, pack=direct.pack)
-    if conv.in_channels <= _IMAGE_CHANNELS and conv.groups == 1:
+    if conv.in_channels <= IMAGE_CHANNELS and conv.groups == 1:
         first = functools.partial(
             add, layout=PLAIN, out_layout=BLOCKED, pack=direct.pack_first_layer
         )

@@ -111,7 +111,7 @@ def dnnl_resize(resize: Resize, target: Target) -> OpStrategy:
 @register_strategy("conv2d", "lib:cudnn")
 def cudnn_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """FFTs and Winograd are less exact, so the search among them is an implementation apart."""
-    strategy, tf32 = OpStrategy(), targets.allows_tf32(target)
+    strategy, tf32 = OpStrategy(), targets.precision(target) == "tf32"
     if conv.transposed:
         strategy.decline("conv2d.cudnn", _NO_TRANSPOSED)
         return strategy

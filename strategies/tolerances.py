@@ -3,4 +3,4 @@
 #: Its transforms, like an FFT's, add terms of very different sizes.
 WINOGRAD = 1e-4
 #: TF32 keeps 10 bits of each factor.
-TF32 = 5e-3
+TF32 = 2e-3

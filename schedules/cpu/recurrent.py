@@ -4,7 +4,7 @@ Each core keeps to the same units, so its part of the weights stays in its own c
 tile holds all the gates of its units, and finishes them before they reach memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from tvm import te, tirx
@@ -14,11 +14,11 @@ from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.schedules.cpu import written
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.cpu.written import clamped
+from tvm_ext.schedules.gates import Place, update
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
-from tvm_ext.support.scalar import relu
 from tvm_ext.workloads import Recurrent
 from tvm_ext.workloads.recurrent import GATES
 
@@ -100,12 +100,12 @@ def compute(cfg: Config, layer: Recurrent, *inputs: te.Tensor) -> Sequence[te.Te
                 real = clamped(unit, size, size % width > 0)
                 if layer.cell == "gru":
                     sums[pixel, 2, at] = sums[pixel, 2, at] + weights[2][real]
-                _update(
+                update(
                     layer.cell,
-                    [_Place(sums, pixel, gate, at) for gate in range(gates)],
+                    [Place(sums, pixel, gate, at) for gate in range(gates)],
                     [data[time, row, gate * size + real] for gate in range(gates)],
                     [state[old, row, unit] for state in states],
-                    [_Place(state, 1 - old, row, unit) for state in states],
+                    [Place(state, 1 - old, row, unit) for state in states],
                 )
             with code.loop(height) as pixel, code.loop(tirx.min(size - group * width, width)) as at:
                 row, unit = first + pixel, group * width + at
@@ -124,34 +124,3 @@ def compute(cfg: Config, layer: Recurrent, *inputs: te.Tensor) -> Sequence[te.Te
                 final[row, unit] = state[layer.steps % 2, row, unit]
 
     return coding.written("recurrent", write, inputs, [(x.shape, "float32") for x in layer.outputs])
-
-
-class _Place:
-    """One element of a buffer. Storing each gate keeps exponentials from nesting."""
-
-    def __init__(self, buffer: Ref, *at: Index) -> None:
-        self._buffer, self._at = buffer, at
-
-    def get(self) -> tirx.Expr:
-        return self._buffer[self._at]
-
-    def set(self, value: tirx.Expr) -> tirx.Expr:
-        self._buffer[self._at] = value
-        return self.get()
-
-
-def _update(
-    cell: str, sums: list[_Place], given: list[tirx.Expr], old: list[tirx.Expr], new: list[_Place]
-) -> None:
-    def gate(at: int, function: Callable[[tirx.Expr], tirx.Expr] = tirx.sigmoid) -> tirx.Expr:
-        return sums[at].set(function(sums[at].get() + given[at]))
-
-    if cell == "lstm":
-        kept = new[1].set(gate(1) * old[1] + gate(0) * gate(2, tirx.tanh))
-        new[0].set(gate(3) * tirx.tanh(kept))
-    elif cell == "gru":
-        sums[2].set(sums[2].get() * gate(1))
-        update = gate(0)
-        new[0].set((1 - update) * gate(2, tirx.tanh) + update * old[0])
-    else:
-        new[0].set(gate(0, tirx.tanh if cell == "tanh" else relu))

@@ -1,13 +1,12 @@
 """What the templates share that are written as loops, since TE cannot state their algorithms."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 
-from tvm import s_tir, te, tirx
+from tvm import s_tir, tirx
 
-from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.layouts import flat as flat
 from tvm_ext.schedules.cpu import loops, tiles
 from tvm_ext.schedules.microkernel import Microkernel, Tile
 from tvm_ext.support.code import Code, Index, Ref
@@ -18,10 +17,6 @@ ZERO = tirx.const(0, "float32")
 
 def schedule(cfg: Config, workload: Workload, sch: s_tir.Schedule) -> None:
     """Their loops already have their order."""
-
-
-def flat(tensor: te.Tensor) -> te.Tensor:
-    return layouts.reshaped(tensor, (math.prod(map(int, tensor.shape)),))
 
 
 def spread(code: Code, count: int, work: float) -> contextlib.AbstractContextManager[tirx.Var]:

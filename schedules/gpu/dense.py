@@ -50,6 +50,4 @@ def compute(
 
 def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
     """The GEMM's schedule."""
-    batch, row, channel = sch.get_loops("out")
-    block, lane = sch.split(channel, [None, cfg.hardware.lanes])
-    gemm.schedule(cfg, _gemm(cfg, dense), sch, [batch, block, row, lane])
+    gemm.schedule_plain(cfg, _gemm(cfg, dense), sch)

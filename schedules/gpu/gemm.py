@@ -116,6 +116,13 @@ def schedule(cfg: Config, dims: GemmShape, sch: s_tir.Schedule, loops: Sequence[
     (gemm_staged.schedule_sums if tiling.staged else _schedule_sums)(dims, tiling, sch, own)
 
 
+def schedule_plain(cfg: Config, dims: GemmShape, sch: s_tir.Schedule) -> None:
+    """`schedule`, for a stage "out" of (batch, row, column)."""
+    batch, row, column = sch.get_loops("out")
+    block, lane = sch.split(column, [None, cfg.hardware.lanes])
+    schedule(cfg, dims, sch, [batch, block, row, lane])
+
+
 def _schedule_sums(
     dims: GemmShape, tiling: GemmTiling, sch: s_tir.Schedule, own: Sequence[LoopRV]
 ) -> None:

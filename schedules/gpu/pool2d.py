@@ -44,7 +44,7 @@ def _reduced(pool: Pool2D, source: te.Tensor, axes: tuple[int, ...], name: str) 
     return te.compute(shape, element, name)
 
 
-def _counted(pool: Pool2D, axis: int, out: Expr) -> Expr:
+def counted(pool: Pool2D, axis: int, out: Expr) -> Expr:
     """The taps of a window, along one axis, that an average divides by."""
     before, after = pool.padding[axis::2] if pool.count_padding else (0, 0)
     start, step = _start(pool, axis, out), pool.dilation[axis]
@@ -65,7 +65,7 @@ def compute(cfg: Config, pool: Pool2D, data: te.Tensor) -> te.Tensor:
     def finish(*at: Expr) -> Expr:
         if pool.kind == "max":
             return window[at]
-        return window[at] / (_counted(pool, 0, at[2]) * _counted(pool, 1, at[3])).astype("float32")
+        return window[at] / (counted(pool, 0, at[2]) * counted(pool, 1, at[3])).astype("float32")
 
     return te.compute(window.shape, finish, "out")
 

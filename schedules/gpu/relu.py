@@ -1,7 +1,5 @@
 """A relu that nothing could absorb, over its input as a flat array."""
 
-import math
-
 from tvm import s_tir, te
 
 from tvm_ext.kernels import epilogue, layouts
@@ -14,7 +12,7 @@ VERSION = 1
 
 def compute(cfg: Config, relu: Relu, data: te.Tensor) -> te.Tensor:
     """The stage "out"."""
-    values = layouts.reshaped(data, (math.prod(map(int, data.shape)),))
+    values = layouts.flat(data)
     return te.compute(values.shape, lambda at: epilogue.relu(values[at]), "out")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from tvm import s_tir, te, tirx
 from tvm.tirx import Expr
 
+from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.ops import resize as portable
 from tvm_ext.schedules.gpu import work_items
@@ -93,6 +94,14 @@ def compute(cfg: Config, resize: Resize, data: te.Tensor, *taps: te.Tensor) -> t
         result = _repeated(resize, cycle, result)
     values = te.compute(result.shape, lambda *at: result[at], "values")
     return te.compute(values.shape, lambda *at: values[at], "out")
+
+
+def compute_channels_last(
+    cfg: Config, resize: Resize, data: te.Tensor, *taps: te.Tensor
+) -> te.Tensor:
+    """NHWC is one block that holds all the channels."""
+    images, channels, *size = resize.shape
+    return compute(cfg, resize, layouts.reshaped(data, (images, 1, *size, channels)), *taps)
 
 
 def _rows(cfg: Config, resize: Resize) -> int:

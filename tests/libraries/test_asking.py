@@ -31,7 +31,7 @@ def without(monkeypatch):
         ("opencl", {"libs": ["dnnl"]}, "use clblas or clblast"),
         ("host", {"libs": ["dnl"]}, "Did you mean dnnl"),
         ("host", {"libs": 3}, "list of names"),
-        ("host", {"tf32": True}, "only to cuDNN"),
+        ("host", {"tf32": True}, "cannot compute in 'tf32'"),
     ],
 )
 def test_a_library_that_does_not_suit(spec, options, message):

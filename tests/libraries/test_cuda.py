@@ -2,13 +2,11 @@
 
 import functools
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import tvm
-from support import graphs, routes, sweep
+from support import graphs, routes, sweep, trials
 from support.opencl import DeviceCase, cases, staged_cases
 
 import tvm_ext
@@ -44,13 +42,13 @@ def test_a_model_is_replayed_and_its_memory_all_planned(libs, tmp_path):
     assert saved.read_manifest(tmp_path / "net.so").libs == libs
 
 
-def test_plain_tvm_compile_leaves_half_floats_to_tvm():
-    def source(dtype):
-        mod = graphs.module(lambda x: routes.nn.softmax(x.astype(dtype)), x=(4, 4096))
-        return tvm.compile(mod, tvm.target.Target(SM_90)).mod.imports[0].imports[0].inspect_source()
-
-    assert "float4" in source("float32")
-    assert "float4" not in source("float16")
+@pytest.mark.parametrize(
+    ("dtype", "ours"), [("float32", True), ("float16", True), ("bfloat16", False)]
+)
+def test_plain_tvm_compile_leaves_only_bfloat16_to_tvm(dtype, ours):
+    mod = graphs.module(lambda x: routes.nn.softmax(x.astype(dtype)), x=(4, 4096))
+    source = tvm.compile(mod, tvm.target.Target(SM_90)).mod.imports[0].imports[0].inspect_source()
+    assert ("max_lanes" in source) == ours
 
 
 def test_a_scalar_condition_on_vectors_keeps_its_type():
@@ -66,7 +64,8 @@ def test_a_scalar_condition_on_vectors_keeps_its_type():
 def test_only_aligned_vectors_are_stored_whole(outputs, whole):
     dense, target = Dense((7, 41), outputs), tvm_ext.target(SM_90)
     knobs = {"tile": (2, 2), "group": (4, 1), "slices": 1}
-    case = DeviceCase(registry.implementations(dense, target)[0], dense, target, knobs=knobs)
+    (packed,) = (it for it in registry.implementations(dense, target) if it.name == "dense.packed")
+    case = DeviceCase(packed, dense, target, knobs=knobs)
     with target:
         assert ("*(float4*)(out" in case.build().imports[0].inspect_source()) == whole
 
@@ -97,14 +96,7 @@ def test_the_sweep_of_our_schedules(seed, knobs):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("knobs", ["default", "random", "staged"])
 def test_our_kernels_are_clean_under_the_sanitizer(tool, knobs):
-    program = "import sys; sys.modules['torch'] = None; import pytest; sys.exit(pytest.main())"
-    test = f"{__file__}::test_the_sweep_of_our_schedules[{knobs}-0]"
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    # TVM counts the devices by asking for one too many.
-    command += ["--report-api-errors", "no", sys.executable, "-c", program, "-q", test]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, "1 passed" in done.stdout) == (0, True), done.stdout[-3000:]
-    assert "0 errors" in done.stdout
+    trials.sanitize(tool, f"{__file__}::test_the_sweep_of_our_schedules[{knobs}-0]")
 
 
 @needs_a_gpu

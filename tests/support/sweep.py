@@ -181,6 +181,12 @@ def pool(rng, lanes):
             return Pool2D(shape, kind, kernel, tuple(out_size), strides, padding, dilation, counted)
 
 
+def large_pool(rng, lanes):
+    size = rng.randint(3, 30), rng.randint(4, 30)
+    shape = (rng.randint(1, 3), _channels(rng, lanes), *size)
+    return Pool2D(shape, rng.choice(["max", "avg"]), size, (1, 1))
+
+
 def resize(rng, lanes):
     shape = (rng.randint(1, 2), _channels(rng, lanes), rng.randint(2, 12), rng.randint(2, 21))
     scales = (1.0, rng.choice([1.0, 1.0, 1.0, 1.5]), *_pair(rng, 0.6, 1.0, 1.7, 2.0, 2.0, 4.0))

@@ -15,6 +15,7 @@ TARGETS = {
     "desktop-gpu": lambda: tvm_ext.target("desktop-gpu"),
     "clblas": lambda: tvm_ext.target("mali", host="cortex-a72", libs=["clblas"]),
     "clblast": lambda: tvm_ext.target("mali", host="cortex-a72", libs=["clblast"]),
+    "cuda": lambda: tvm_ext.target(SM_90, host="cortex-a72", precision="tf32"),
     "cudnn": lambda: tvm_ext.target(SM_90, host="cortex-a72", libs=["cudnn"]),
     "tf32": lambda: tvm_ext.target(SM_90, host="cortex-a72", libs=["cudnn"], tf32=True),
     "miopen": lambda: tvm_ext.target(GFX90A, host="cortex-a72", libs=["miopen"]),

@@ -35,7 +35,7 @@ BESIDE = {"host": stored(ARM, ["arm_cpu", "cpu"], cpu=asdict(A72), winograd=True
         ),
         (
             stored(CUDA | BESIDE, ["cuda", "gpu", "tf32"], gpu=asdict(SM_90), winograd=True),
-            Options(gpu=SM_90, tf32=True),
+            Options(gpu=SM_90, precision="tf32"),
         ),
         (
             stored(

@@ -39,7 +39,7 @@ class Judge:
 
     @classmethod
     def of(cls, mod: tvm.IRModule, target: Target, is_quantized: bool) -> "Judge":
-        reduced = targets.allows_tf32(target) or dtypes(mod) & {"float16", "bfloat16"}
+        reduced = targets.precision(target) != "float32" or dtypes(mod) & {"float16", "bfloat16"}
         return cls(_REDUCED_TOLERANCE if reduced else TOLERANCE, is_quantized)
 
     @property

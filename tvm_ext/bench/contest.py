@@ -60,7 +60,7 @@ class Conditions:
     @classmethod
     def of(cls, target: Target) -> "Conditions":
         sources = [each.source for each in store.in_force(record.machine(target))]
-        return cls(targets.libs(target), targets.allows_tf32(target), sources)
+        return cls(targets.libs(target), targets.precision(target) == "tf32", sources)
 
     def __str__(self) -> str:
         libs = (", ".join(self.libs) or "none") + ", with TF32" * self.tf32

@@ -13,7 +13,7 @@ from tvm.target import Target
 from tvm_ext import passes, targets
 from tvm_ext._tvm import patching
 from tvm_ext.kernels import layer
-from tvm_ext.passes import vm, zero_copy
+from tvm_ext.passes import vm, widening, zero_copy
 from tvm_ext.passes.copies import HOST_INPUTS
 from tvm_ext.runtime import saved
 from tvm_ext.runtime.signature import Signature
@@ -68,6 +68,7 @@ def optimize(
 
 def schedule(mod: tvm.IRModule, target: Target) -> Scheduled:
     """Select and schedule the layers of "main"."""
+    target = widening.target_for(mod, target)
     signature, on_gpu = Signature.of(mod["main"]), targets.is_gpu(target)
     host = (target.host or Target("llvm")) if on_gpu else target
     cpu, layers = targets.hardware(host), list[layer.Layer]()

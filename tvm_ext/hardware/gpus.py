@@ -1,10 +1,12 @@
 """GPU descriptions: the few facts about a device that the GPU templates' defaults follow from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm_ext.hardware.cpus import KIB
+
+_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class Gpu:
     max_buffer: int = 0
     fp16: bool = True
     fp64: bool = False
+    #: CUDA's compute capability, as 87 for 8.7. It follows from the name, so it keys no record.
+    capability: int = field(default=0, metadata={"keyed": False})
+
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that a CUDA block gets if it asks for more than the usual 48 KiB."""
+        return _SHARED_KIB.get(self.capability, 99 if self.capability > 80 else 48) * KIB
 
     @property
     def saturation(self) -> int:

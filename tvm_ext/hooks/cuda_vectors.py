@@ -10,9 +10,10 @@ from tvm import tirx
 from tvm.target import Target
 
 from tvm_ext._tvm import patching
-from tvm_ext.hooks import vector_selects
+from tvm_ext.hooks import cuda_kernels, vector_selects
 
 _BUILD = "target.build.cuda"
+_FLOATS = ("float16", "float32")
 
 
 def install() -> None:
@@ -23,6 +24,7 @@ def install() -> None:
         if patching.enabled():
             functions = {var: _with_safe_stores(func) for var, func in kernels.functions.items()}
             kernels = vector_selects.mended(tvm.IRModule(functions, attrs=kernels.attrs))
+            kernels = cuda_kernels.finished(kernels, target)
         return stock(kernels, target)
 
     tvm_ffi.register_global_func(_BUILD, build, override=True)
@@ -37,7 +39,7 @@ def _with_safe_stores(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     def mend(store: tirx.BufferStore) -> tirx.BufferStore:
         *outer, index = store.indices
-        if not isinstance(index, tirx.Ramp) or str(store.buffer.ty.dtype) != "float32":
+        if not isinstance(index, tirx.Ramp) or str(store.buffer.ty.dtype) not in _FLOATS:
             return store
         known, lanes = analyzer.modular_set(index.base), int(index.lanes)
         if known.coeff % lanes == 0 == known.base % lanes:

@@ -6,14 +6,14 @@ buffers are rewritten in the generated source.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
-from tvm_ext.hooks import vector_selects
+from tvm_ext.hooks import opencl_halves, vector_selects
 
 _HOOK = "tvm_callback_opencl_postproc"
 _HEADING = re.compile(r"^__kernel void (\w+)\((.*)\) \{$")
@@ -28,15 +28,17 @@ def build(
     """TVM's module for `kernels`. A user's own hook sees the rewritten source."""
     names = {var.name_hint for var, func in kernels.functions.items() if _is_aligned(func)}
     kernels = vector_selects.mended(kernels)
+    in_words = opencl_halves.as_words(kernels)
     theirs = tvm_ffi.get_global_func(_HOOK, allow_missing=True)
 
     def hook(source: str, target: Target) -> str:
         source = rewritten(str(source), names)
+        source = opencl_halves.source_with_words(source) if in_words else source
         return theirs(source, target) if theirs else source
 
     tvm_ffi.register_global_func(_HOOK, hook, override=True)
     try:
-        return stock_build(kernels, target)
+        return stock_build(in_words or kernels, target)
     finally:
         if theirs:
             tvm_ffi.register_global_func(_HOOK, theirs, override=True)
@@ -59,16 +61,16 @@ def _is_aligned(func: tirx.PrimFunc) -> bool:
 
 def rewritten(source: str, aligned: Collection[str]) -> str:
     """`source`, with vector pointers in the kernels that are named in `aligned`."""
-    lines, buffers = [], set()
+    lines, buffers = [], dict[str, str]()
     for line in source.split("\n"):
         if heading := _HEADING.match(line):
-            found = re.findall(r"__global float\* (?:restrict )?(\w+)", heading[2])
-            buffers = set(found) if heading[1] in aligned else set()
+            found = re.findall(r"__global (float|half)\* (?:restrict )?(\w+)", heading[2])
+            buffers = {name: kind for kind, name in found if heading[1] in aligned}
         lines.append(_line(line, buffers) if buffers else line)
     return "\n".join(lines)
 
 
-def _line(line: str, buffers: set[str]) -> str:
+def _line(line: str, buffers: Mapping[str, str]) -> str:
     # From the right, so that the places of the accesses still to come do not move.
     for access in reversed(list(_ACCESS.finditer(line))):
         depth, cuts = 0, [access.end() - 1]
@@ -79,8 +81,8 @@ def _line(line: str, buffers: set[str]) -> str:
             if depth < 0:
                 break
         offset, address = line[cuts[-3] + 1 : cuts[-2]], line[cuts[-2] + 1 : cuts[-1]].strip()
-        if offset.strip() == "0" and address.partition(" + ")[0] in buffers:
-            new = f"(*(__global float{access[2]}*)({address}))"
+        if offset.strip() == "0" and (kind := buffers.get(address.partition(" + ")[0])):
+            new = f"(*(__global {kind}{access[2]}*)({address}))"
             if access[1] == "store":
                 new += f" = {line[access.end() : cuts[1]]}"
             line = line[: access.start()] + new + line[cuts[-1] + 1 :]

@@ -33,10 +33,10 @@ def install() -> None:
 
 
 def _is_plain(mod: tvm.IRModule) -> bool:
-    """On CUDA and ROCm, TVM's own schedules are the better ones for half floats and open shapes."""
+    """On CUDA and ROCm, TVM's own schedules are the better ones for bfloat16 and open shapes."""
     types = [each.var.ty for func in mod.functions.values() for each in bindings(func)]
     dtypes = {str(tensor.dtype) for ty in types for tensor in tensor_types(ty)}
-    return all(map(is_static, types)) and not dtypes & {"float16", "bfloat16"}
+    return all(map(is_static, types)) and "bfloat16" not in dtypes
 
 
 def _pipeline(stock: Callable[..., Pass], target: Target | None = None) -> Pass:

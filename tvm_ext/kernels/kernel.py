@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -11,8 +12,9 @@ from tvm import s_tir, te, tirx
 from tvm_ext import workloads
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.hardware.gpus import Gpu
-from tvm_ext.kernels import gpu_lowering, layouts, lowering
+from tvm_ext.kernels import gpu_lowering, half_storage, layouts, lowering
 from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.half_storage import HALF
 from tvm_ext.kernels.registry import Implementation, Schedule
 from tvm_ext.support.errors import Error, blaming
 from tvm_ext.workloads import Operand, Workload
@@ -49,6 +51,8 @@ class Kernel:
         self.implementation = implementation
         self.workload = workload
         self.cfg = cfg
+        #: The workload as the implementation sees it.
+        self.seen = replace(workload, dtype="float32") if implementation.widens else workload
         self.layout, self.out_layout = implementation.layouts_for(arrives)
         #: The layout of each of the workload's arguments, and of each of its results.
         self.reads, self.writes = implementation.operand_layouts(workload, arrives)
@@ -89,12 +93,12 @@ class Kernel:
         places = [at for at, each in enumerate(self._operands) if each.role == WEIGHT]
         with self._blaming("weight transform"):
             if pack and len(places) == 1:
-                found[places[0]] = pack(self.cfg, self.workload, found[places[0]])
+                found[places[0]] = pack(self.cfg, self.seen, found[places[0]])
             elif pack and places:
-                packed = pack(self.cfg, self.workload, [found[at] for at in places])
+                packed = pack(self.cfg, self.seen, [found[at] for at in places])
                 for at, weight in zip(places, packed, strict=True):
                     found[at] = weight
-            constants = list(tables(self.cfg, self.workload)) if tables else []
+            constants = list(tables(self.cfg, self.seen)) if tables else []
         own = len(self.workload.inputs)
         return [*found[:own], *constants, *found[own:]]
 
@@ -114,19 +118,21 @@ class Kernel:
         """Run the compute on tensors of the shapes and dtypes of `arguments`."""
         names = [each.name for each in self.workload.inputs]
         names += [f"operand{index}" for index in range(len(arguments) - len(names))]
+        dtypes = [str(each.dtype) for each in (*arguments, *self._results)]
+        halves = [at for at, it in enumerate(dtypes) if self.implementation.widens and it == HALF]
         inputs = [
-            te.placeholder(tuple(each.shape), str(each.dtype), name=name)
-            for each, name in zip(arguments, names, strict=True)
+            te.placeholder(tuple(each.shape), "float32" if at in halves else dtypes[at], name=name)
+            for at, (each, name) in enumerate(zip(arguments, names, strict=True))
         ]
         with self._blaming("compute"), layouts.noting_views() as views:
-            outputs = self._checked(self.implementation.compute(self.cfg, self.workload, *inputs))
+            outputs = self._checked(self.implementation.compute(self.cfg, self.seen, *inputs))
             used = {views.get(each.op, each.op): each for each in _placeholders(outputs)}
             tensors = [*(used.get(tensor.op, tensor) for tensor in inputs), *outputs]
-            return Definition(self, tensors, [tuple(each.shape) for each in arguments])
+            return Definition(self, tensors, [tuple(each.shape) for each in arguments], halves)
 
     def _checked(self, made: object) -> list[te.Tensor]:
         outputs = list(made) if isinstance(made, Sequence) else [made]
-        dtypes = [each.dtype for each in self._results]
+        dtypes = [each.dtype for each in workloads.results(self.seen)]
         if [isinstance(each, te.Tensor) and str(each.dtype) for each in outputs] != dtypes:
             wanted = " and ".join(f"one {dtype} TE tensor" for dtype in dtypes)
             raise Error(f"The compute of {self.implementation.name} must return {wanted}.")
@@ -154,8 +160,10 @@ class Definition:
     """A kernel's compute: its TE tensors, inputs first, and the shapes that callers pass."""
 
     def __init__(
-        self, kernel: Kernel, tensors: list[te.Tensor], input_shapes: list[tuple[int, ...]]
+        self, kernel: Kernel, tensors: list[te.Tensor], input_shapes: list[Shape], halves: list[int]
     ) -> None:
+        """The tensors at `halves` are computed with as float32, but kept as float16."""
+        self._halves = halves
         self.kernel = kernel
         self.tensors = tensors
         self.shapes = [*input_shapes, *kernel.out_shapes]
@@ -166,8 +174,9 @@ class Definition:
         kernel = self.kernel
         sch = s_tir.Schedule(self.prim_func)
         with kernel._blaming("replaced schedule" if replacement else "schedule"):
-            (replacement or kernel.implementation.schedule)(kernel.cfg, kernel.workload, sch)
-        return sch.mod["main"]
+            (replacement or kernel.implementation.schedule)(kernel.cfg, kernel.seen, sch)
+        func = sch.mod["main"]
+        return half_storage.narrowed(func, self._halves) if self._halves else func
 
     def lowered(self, replacement: Schedule | None = None) -> tirx.PrimFunc:
         """`scheduled`, ready for `tirx.build`, with arguments of `shapes`."""

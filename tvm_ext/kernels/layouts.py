@@ -1,6 +1,7 @@
 """How activations lie in memory."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
@@ -88,6 +89,11 @@ def reshaped(tensor: te.Tensor, shape: tuple[int, ...]) -> te.Tensor:
     view, views = te.placeholder(shape, tensor.dtype, name=tensor.op.name), _views.get({})
     views[view.op] = views.get(tensor.op, tensor.op)
     return view
+
+
+def flat(tensor: te.Tensor) -> te.Tensor:
+    """`reshaped` to one axis."""
+    return reshaped(tensor, (math.prod(map(int, tensor.shape)),))
 
 
 @contextlib.contextmanager

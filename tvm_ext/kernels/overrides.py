@@ -10,6 +10,9 @@ from tvm_ext.kernels.layer import Layer
 from tvm_ext.kernels.registry import Schedule
 from tvm_ext.support.errors import Error, suggest
 
+#: A pin that names no implementation, but keeps the layer out of reduced precision.
+STRICT = "float32"
+
 _Wish = TypeVar("_Wish")
 pins: ContextVar[Mapping[str, str]] = ContextVar("tvm_ext_pins", default=MappingProxyType({}))
 schedules: ContextVar[Mapping[str, Schedule]] = ContextVar(
@@ -18,7 +21,7 @@ schedules: ContextVar[Mapping[str, Schedule]] = ContextVar(
 
 
 def pin(layer: Layer | str, implementation: str) -> contextlib.AbstractContextManager[None]:
-    """Within this block, compile `layer` with the implementation of that name."""
+    """Within this block, compile `layer` with the implementation of that name, or in "float32"."""
     if not isinstance(implementation, str):
         raise Error("pin takes the name of an implementation.", 'For example "conv2d.direct".')
     return _setting(pins, _name_of(layer), implementation)

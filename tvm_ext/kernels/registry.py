@@ -42,13 +42,21 @@ class Implementation:
     library: str = ""
     #: Whether one of this package's own strategies offered it.
     ships: bool = False
+    #: Whether it is written for float32, and is lent to a float16 layer by `half_storage`.
+    widens: bool = False
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether it rounds the factors of a float32 layer, as TF32 does."""
+        return (self.tolerance or 0) > 1e-3 and self.ships
 
     @property
     def is_builtin(self) -> bool:
         """Whether it is one of this package's own schedules."""
         if self.library:
             return False
-        modules = (getattr(part, "__module__", "") for part in (self.compute, self.schedule))
+        parts = (getattr(part, "func", part) for part in (self.compute, self.schedule))
+        modules = (getattr(part, "__module__", "") for part in parts)
         return all(str(module).startswith("tvm_ext.schedules.") for module in modules)
 
     def layouts_for(self, arrives: str) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from tvm_ext import targets
 from tvm_ext.kernels import overrides
 from tvm_ext.kernels.layer import Layer
 from tvm_ext.ops import origin
-from tvm_ext.passes import assertions, copies, fallback, graph, placement, walk
+from tvm_ext.passes import assertions, copies, fallback, graph, placement, walk, widening
 from tvm_ext.passes.emit import Emitter
 from tvm_ext.passes.kernels import Kernels
 from tvm_ext.passes.lift import Graph
@@ -26,7 +26,8 @@ def optimize(
     `open_ends` lets the inputs and outputs of a GPU's layers on the host stay in its memory.
     """
     progress.report("Simplifying the graph")
-    builder = walk.builder_for(mod if targets.is_gpu(target) else assertions.enforce(mod))
+    target = widening.target_for(mod, target)
+    builder = walk.builder_for(mod if targets.is_gpu(target) else assertions.enforce(mod), target)
     kernels = Kernels(builder, target)
 
     def emit(_function: str, block: Graph) -> None:

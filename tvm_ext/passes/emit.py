@@ -1,8 +1,10 @@
 """Turns a graph back into Relax, in the layouts that `propagation` gives its values.
 
-A value has a form for each layout that someone asks of it.
+A value has a form for each layout that someone asks of it. It stays in float16 if a layer made it
+so, until a reader asks for another type.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,8 +15,9 @@ from tvm import relax, te, tirx
 from tvm_ext import workloads
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue, layouts
-from tvm_ext.kernels.layouts import BLOCKED, PLAIN
-from tvm_ext.passes import algebra, concat_in_place, graph, propagation
+from tvm_ext.kernels.half_storage import HALF
+from tvm_ext.kernels.layouts import BLOCKED, CHANNELS_LAST, PLAIN
+from tvm_ext.passes import algebra, concat_in_place, graph, precision, propagation
 from tvm_ext.passes.graph import (
     Anchor,
     Concat,
@@ -57,22 +60,46 @@ class Emitter:
         self.builder, self.kernels = builder, kernels
         self.lanes = kernels.hardware.lanes
         self._forms: dict[tuple[Value, str], relax.Expr] = {}
+        self._casts: dict[tuple[Value, str, str], relax.Expr] = {}
+        self._unreshaped: dict[relax.Expr, relax.Expr] = {}
         self._layouts: dict[Value, propagation.Forms] = {}
         self._bound: set[relax.Var] = set()
 
     def emit(self, block: Graph) -> None:
         """Emit every value, and bind the block's outputs to their old variables."""
+        halves = precision.read_as_halves(block.roots)
         for value in graph.in_order(block.roots):
             chosen = value.op.chosen.implementation if isinstance(value.op, Anchor) else None
             forms = self._layouts[value] = propagation.forms(value, self._made, self.lanes, chosen)
             # These are emitted only when they are asked for, and often not at all.
             if not isinstance(value.op, Constant | Transpose | Reshape | Tuple):
-                self._forms[value, forms.made] = self._make(value, forms)
+                made = self._make(value, forms)
+                rounds = value in halves and isinstance(value.op, Elementwise | Step | Concat)
+                self._forms[value, forms.made] = self._cast(made, HALF) if rounds else made
         for var, value in block.outputs:
             self._bind(var, value)
 
     def form(self, value: Value, layout: str = PLAIN) -> relax.Expr:
-        """`value` in `layout`, converted if need be."""
+        """`value` in `layout` and in its own type, converted if need be.
+
+        Each reader has a cast of its own, which then fuses with it.
+        """
+        stored = self._stored(value, layout)
+        return self._cast(stored, value.dtype) if value.is_tensor else stored
+
+    def _cast(self, expr: relax.Expr, dtype: str) -> relax.Expr:
+        same = str(expr.ty.dtype) == dtype
+        return expr if same else self.builder.emit(relax.op.astype(expr, dtype))
+
+    def _argument(self, value: Value, layout: str, dtype: str) -> relax.Expr:
+        """`value` as a layer reads it."""
+        if value.array is not None and value.dtype != dtype:
+            return _const(layouts.arrange(value.array.astype(dtype), layout, self.lanes))
+        if (value, layout, dtype) not in self._casts:
+            self._casts[value, layout, dtype] = self._cast(self._stored(value, layout), dtype)
+        return self._casts[value, layout, dtype]
+
+    def _stored(self, value: Value, layout: str = PLAIN) -> relax.Expr:
         if (value, layout) not in self._forms:
             self._forms[value, layout] = self._derive(value, layout)
         return self._forms[value, layout]
@@ -89,18 +116,29 @@ class Emitter:
             case Transpose(axes):
                 (reads,) = self._layouts[value].reads
                 if layout == made != reads:
-                    return self.form(value.inputs[0], reads)
+                    return self._stored(value.inputs[0], reads)
                 if layout == PLAIN:
-                    return emit(relax.op.permute_dims(self.form(value.inputs[0]), axes))
+                    return emit(relax.op.permute_dims(self._stored(value.inputs[0]), axes))
             case Reshape() if layout == PLAIN:
-                return emit(relax.op.reshape(self.form(value.inputs[0]), value.shape))
+                return self._reshaped(self._stored(value.inputs[0]), value.shape)
             case Tuple():
                 return emit(relax.Tuple([self.form(field) for field in value.inputs]))
+
+        if BLOCKED not in (made, layout) and 1 in (value.shape[1], math.prod(value.shape[2:])):
+            shape = layouts.physical_shape(value.shape, layout, self.lanes)
+            return self._reshaped(self._stored(value, made), shape)
 
         def convert(data: te.Tensor) -> te.Tensor:
             return layouts.convert(data, value.shape, made, layout, self.lanes)
 
-        return self._emit_te(convert, f"to_{layout}", self.form(value, made))
+        return self._emit_te(convert, f"to_{layout}", self._stored(value, made))
+
+    def _reshaped(self, expr: relax.Expr, shape: tuple[int, ...]) -> relax.Expr:
+        """TVM would fuse two reshapes into a copy."""
+        source = self._unreshaped.get(expr, expr)
+        result = self.builder.emit(relax.op.reshape(source, shape))
+        self._unreshaped[result] = source
+        return result
 
     def _emit_te(
         self, compute: Callable[..., te.Tensor], name: str, *args: relax.Expr
@@ -149,15 +187,19 @@ class Emitter:
     def _layer(self, anchor: Anchor, inputs: list[Value]) -> relax.Expr:
         kernel = self.kernels.kernel(anchor, self._made(inputs[0]))
 
-        def arrange(tensor: Value, layout: str) -> _Operand:
+        def arrange(wanted: tuple[Value, str], layout: str) -> _Operand:
+            tensor, dtype = wanted
             shape = layouts.physical_shape(tensor.shape, layout, self.lanes)
-            return _Operand(self.form(tensor, layout), shape, tensor.dtype)
+            return _Operand(self._argument(tensor, layout, dtype), shape, dtype)
 
-        def contents(tensor: Value) -> np.ndarray | RuntimeArray:
-            known = tensor.array
-            return RuntimeArray(self.builder, self.form(tensor)) if known is None else known
+        def contents(wanted: tuple[Value, str]) -> np.ndarray | RuntimeArray:
+            tensor, dtype = wanted
+            if tensor.array is None:
+                return RuntimeArray(self.builder, self._argument(tensor, PLAIN, dtype))
+            return tensor.array.astype(dtype, copy=False)
 
-        arguments = kernel.arguments(inputs, arrange, contents)
+        wanted = (each.dtype for each in workloads.arguments(anchor.workload))
+        arguments = kernel.arguments(list(zip(inputs, wanted, strict=True)), arrange, contents)
         exprs = [_const(each) if isinstance(each, np.ndarray) else each.expr for each in arguments]
         callee = self.kernels.function(anchor, kernel, arguments)
         dtypes = (each.dtype for each in workloads.results(anchor.workload))
@@ -193,14 +235,16 @@ class Emitter:
         contiguous = (layout, axis, value.shape[0]) == (BLOCKED, 1, 1)
         if contiguous and value.dtype == "float32" and isinstance(self.kernels.hardware, Cpu):
             return self.builder.emit(concat_in_place.call(self.builder, parts))
+        axis = graph.TO_NCHW[axis] if layout == CHANNELS_LAST else axis
         return self.builder.emit(relax.op.concat(parts, axis))
 
     def _pad(self, data: Value, widths: Sequence[tuple[int, int]], layout: str) -> relax.Expr:
-        if layout == PLAIN:
-            flat = [side for pair in widths for side in pair]
-            return self.builder.emit(relax.op.nn.pad(self.form(data), flat))
+        if layout != BLOCKED:
+            axes = graph.TO_NHWC if layout == CHANNELS_LAST else range(len(widths))
+            flat = [side for axis in axes for side in widths[axis]]
+            return self.builder.emit(relax.op.nn.pad(self._stored(data, layout), flat))
 
         def compute(blocked: te.Tensor) -> te.Tensor:
             return layouts.pad_blocked(blocked, data.shape, widths)
 
-        return self._emit_te(compute, "pad", self.form(data, BLOCKED))
+        return self._emit_te(compute, "pad", self._stored(data, BLOCKED))

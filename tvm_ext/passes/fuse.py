@@ -12,7 +12,7 @@ from tvm.target import Target
 
 from tvm_ext import workloads
 from tvm_ext.kernels import registry
-from tvm_ext.passes import algebra, chains, gates, graph, layout_search, norms, select
+from tvm_ext.passes import algebra, chains, gates, graph, layout_search, norms, precision, select
 from tvm_ext.passes.graph import Anchor, Elementwise, Users, Value, constant
 from tvm_ext.passes.surroundings import Surroundings
 from tvm_ext.workloads import Relu, Step, Workload, operands
@@ -36,6 +36,8 @@ def run(roots: list[Value], target: Target, joins_chains: bool = True) -> None:
     users = graph.users(roots)
     for layer in _with_epilogues(roots):
         _fold_into_weights(layer, users)
+    # A relu waits, since most become steps.
+    precision.narrow([it for it in graph.layers(roots) if it.anchor.workload.op != "relu"], target)
     users, waiting = graph.users(roots), deque(_with_epilogues(roots))
 
     @functools.cache
@@ -55,6 +57,7 @@ def run(roots: list[Value], target: Target, joins_chains: bool = True) -> None:
         if joins_arithmetic and _is_plain_relu(value, target):
             value.become(algebra.step("relu", data))
         else:
+            precision.narrow([value] * (anchor.workload.op == "relu"), target)
             place = Surroundings(value, value, users, target)
             anchor.choice = select.choose(anchor.name, anchor.workload, target, place)
     # The choices so far were made one at a time, to settle what each layer fuses.

@@ -14,7 +14,6 @@ import numpy as np
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import targets
 from tvm_ext.kernels import registry
 from tvm_ext.passes import algebra, graph, select
 from tvm_ext.passes.anchors import Anchors, NotApplicableError, recognises
@@ -206,7 +205,7 @@ def take_sum(layer: Value, users: Users, target: Target) -> None:
     if not isinstance(norm, Norm) or total.op != Elementwise("add") or len(users[total]) != 1:
         return
     summing, parts = replace(norm, summed=True), total.inputs
-    if any(each.shape != total.shape for each in parts) or targets.is_gpu(target):
+    if any(each.shape != total.shape for each in parts):
         return
     if select.is_ours(layer.anchor, target) and registry.applies(summing, target):
         layer.anchor.workload, layer.inputs = summing, list(parts)

@@ -11,6 +11,7 @@ from tvm_ffi import structural_walk
 
 from tvm_ext import targets, workloads
 from tvm_ext.kernels import overrides, registry
+from tvm_ext.kernels.half_storage import computes_in_halves
 from tvm_ext.kernels.layer import Layer
 from tvm_ext.passes import graph, select
 from tvm_ext.passes.cut import HOST, cheapest_host_side
@@ -129,10 +130,10 @@ def _obstacle(name: str, func: tirx.PrimFunc, target: Target) -> str:
         buffers += list(func.body.block.alloc_buffers)
     dtypes = {str(buffer.ty.dtype) for buffer in buffers}
     structural_walk(func.body, [(tirx.Cast, lambda cast: dtypes.add(str(cast.ty.dtype)))])
-    if "float16" in dtypes and not gpu.fp16:
+    if not gpu.fp16 and computes_in_halves(func):
         raise Error(
             f"{name} computes in float16, which {gpu.name} lacks.",
-            "Convert the model to float32, or choose a device with cl_khr_fp16.",
+            'Ask for precision="float16", which needs no cl_khr_fp16, or choose a device with it.',
         )
     if _is_launched(func):
         return ""

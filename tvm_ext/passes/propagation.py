@@ -64,9 +64,14 @@ def forms(
             whole = [(1, 1, 1, 1, *each.shape)[-3] == value.shape[1] for each in inputs]
             if any(has and made(each) == BLOCKED for each, has in zip(inputs, whole, strict=True)):
                 return Forms(BLOCKED, [BLOCKED if has else PLAIN for has in whole])
+            large = (each for each in inputs if each.shape == value.shape)
+            if CHANNELS_LAST in map(made, large):
+                return Forms(CHANNELS_LAST, [CHANNELS_LAST] * len(inputs))
         case Concat(axis) if BLOCKED in map(made, inputs):
             if axis != 1 or all(each.shape[1] % lanes == 0 for each in inputs[:-1]):
                 return Forms(BLOCKED, [BLOCKED] * len(inputs))
         case Pad(widths) if made(inputs[0]) == BLOCKED and not widths[1][0]:
             return Forms(BLOCKED, [BLOCKED])
+        case Concat() | Pad() if CHANNELS_LAST in map(made, inputs):
+            return Forms(CHANNELS_LAST, [CHANNELS_LAST] * len(inputs))
     return Forms(PLAIN, [PLAIN] * len(inputs))

@@ -44,8 +44,10 @@ def is_ours(anchor: Anchor, target: Target) -> bool:
 def candidates(name: str, workload: Workload, target: Target, arrives: str | None) -> list[Choice]:
     """Those that the records have timed for an input in the layout `arrives`, or else just one."""
     offered = registry.implementations(workload, target)
-    names = [each.name for each in offered]
     pinned, refusals = overrides.pins.get().get(name), registry.declined(workload, target)
+    if pinned == overrides.STRICT:
+        offered, pinned = [each for each in offered if not each.is_reduced], None
+    names = [each.name for each in offered]
     if pinned is not None and pinned not in names:
         why = f": {refusals[pinned]}" if pinned in refusals else ""
         raise Error(
@@ -113,7 +115,7 @@ def _by_records(
             if any(map(source.has, keys[usual.name])):
                 reason = f"{default.reason}; {source.source} is out of date"
                 return [replace(default, reason=reason)]
-            if not usual.is_builtin:
+            if not usual.is_builtin or usual.is_reduced:
                 reason = f"{default.reason}; {source.source} never timed it"
                 return [replace(default, reason=reason)]
 

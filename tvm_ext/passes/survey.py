@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import tvm
 from tvm.target import Target
 
-from tvm_ext.passes import graph, walk
+from tvm_ext.passes import graph, walk, widening
 from tvm_ext.passes.lift import Graph
 from tvm_ext.passes.surroundings import Surroundings
 from tvm_ext.records import store
@@ -24,7 +24,8 @@ class Site:
 
 def fused(mod: tvm.IRModule, target: Target, joins_chains: bool = True) -> dict[str, list[Graph]]:
     """For each function's name, its dataflow blocks after fusion and selection."""
-    builder, found = walk.builder_for(mod), defaultdict(list)
+    target = widening.target_for(mod, target)
+    builder, found = walk.builder_for(mod, target), defaultdict(list)
 
     def keep(function: str, block: Graph) -> None:
         found[function].append(block)
@@ -38,7 +39,7 @@ def fused(mod: tvm.IRModule, target: Target, joins_chains: bool = True) -> dict[
 
 def survey(mod: tvm.IRModule, target: Target, joins_chains: bool = True) -> list[Site]:
     """The layers that go through the target's op strategies, as they are without records."""
-    sites = []
+    sites, target = [], widening.target_for(mod, target)
     with store.applying(None), target:
         for block in itertools.chain(*fused(mod, target, joins_chains).values()):
             users = graph.users(block.roots)

@@ -7,20 +7,32 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
+from tvm_ext import targets
 from tvm_ext._tvm import blocks
-from tvm_ext.passes import attention, fuse, norms, placement, quantized, reshapes
+from tvm_ext.passes import (
+    attention,
+    fuse,
+    norms,
+    placement,
+    quantized,
+    reshapes,
+    transposes,
+    widening,
+)
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.lift import Graph, lift
 from tvm_ext.support.relax_utils import bindings, op_name
 
 
-def builder_for(mod: tvm.IRModule) -> relax.BlockBuilder:
+def builder_for(mod: tvm.IRModule, target: Target) -> relax.BlockBuilder:
     """Groups that `FuseOps` made are opened again, and pure calls gathered in dataflow blocks."""
     functions = (func for func in mod.functions.values() if isinstance(func, relax.Function))
     marks = {str(key) for func in functions for key in func.attrs.keys()}  # noqa: SIM118
     if "Primitive" in marks and not marks & {"Codegen", "Composite"}:
         mod = relax.transform.InlinePrivateFunctions()(mod)
-    return relax.BlockBuilder(relax.transform.ConvertToDataflow(min_size=1)(mod))
+    mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
+    is_half = targets.precision(target) == "float16"
+    return relax.BlockBuilder(widening.widened(mod) if is_half else mod)
 
 
 def rewrite(
@@ -38,6 +50,7 @@ def rewrite(
         in_float = quantized.join(lifted.roots, anchors, target)
         attention.join(lifted.roots, anchors, target)
         reshapes.sink(lifted.roots, anchors, target)
+        transposes.sink(lifted.roots, target)
         with placement.selecting(lifted.roots, target):
             fuse.run(lifted.roots, target, joins_chains)
         quantized.explain(lifted.roots, in_float)

@@ -17,6 +17,10 @@ class Ref:
         self._code, self._buffer = code, buffer
         self.shape, self.dtype = list(buffer.ty.shape), str(buffer.ty.dtype)
 
+    @property
+    def address(self) -> tirx.Expr:
+        return tirx.buffer_data(self._buffer)
+
     def __getitem__(self, at: Position) -> tirx.Expr:
         return tirx.BufferLoad(self._buffer, self._indices(at))
 
@@ -77,6 +81,19 @@ class Code:
         buffer = tirx.decl_buffer(list(shape), dtype, "local", layout=None)
         self.add(tirx.AllocBuffer(buffer))
         return Ref(self, buffer)
+
+    def shared(self, shape: Sequence[int], dtype: str = "float32", scope: str = "shared") -> Ref:
+        """Memory of a GPU's work-group; in the scope "local", of one work-item."""
+        buffer = tirx.decl_buffer(list(shape), dtype, scope.split(".")[0], scope=scope, layout=None)
+        self.add(tirx.AllocBuffer(buffer))
+        return Ref(self, buffer)
+
+    @contextlib.contextmanager
+    def threads(self, tag: str, count: int) -> Iterator[tirx.Var]:
+        """One axis of a GPU's launch, such as "threadIdx.x"."""
+        axis = te.thread_axis((0, count), tag)
+        with self._within(lambda body: tirx.AttrStmt(axis, "thread_extent", count, body)):
+            yield axis.var
 
     @contextlib.contextmanager
     def loop(self, count: Index, kind: int = tirx.ForKind.SERIAL) -> Iterator[tirx.Var]:

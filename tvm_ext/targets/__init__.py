@@ -3,7 +3,6 @@
 from tvm_ext.targets.choosing import TargetSpec, emulated, names_any_gpu, target, with_checked_libs
 from tvm_ext.targets.facts import (
     GPU_KINDS,
-    allows_tf32,
     allows_winograd,
     as_json,
     cpu,
@@ -17,13 +16,14 @@ from tvm_ext.targets.facts import (
     keys,
     libs,
     placement,
+    precision,
+    precisions,
     required_features,
 )
 
 __all__ = [
     "GPU_KINDS",
     "TargetSpec",
-    "allows_tf32",
     "allows_winograd",
     "as_json",
     "cpu",
@@ -39,6 +39,8 @@ __all__ = [
     "libs",
     "names_any_gpu",
     "placement",
+    "precision",
+    "precisions",
     "required_features",
     "target",
     "with_checked_libs",

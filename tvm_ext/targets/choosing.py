@@ -40,6 +40,7 @@ def target(
     spec: TargetSpec = "host",
     *,
     libs: str | Iterable[str] | None = None,
+    precision: str | None = None,
     tf32: bool | None = None,
     threads: int | None = None,
     winograd: bool | None = None,
@@ -53,7 +54,8 @@ def target(
     `spec` is "host", a preset such as "raspberry-pi-4", the path of a CPU's TOML file, or
     anything that `Target` takes. `threads` is the number to plan for. `winograd=False` keeps to
     algorithms that never spread a NaN or an infinity beyond the outputs that depend on it.
-    `libs` names the vendor libraries to use, and `tf32=True` lets cuDNN compute in TF32.
+    `libs` names the vendor libraries to use. `precision` is "float32", "tf32" or "float16";
+    `tf32=True` also means "tf32".
 
     For a GPU: `device` is a device's number or a part of its name, `host` is
     the CPU beside it, and `on_host` lists the ops and layers to run there. `strict` refuses any
@@ -61,11 +63,12 @@ def target(
     """
     base = _resolve(spec, device)
     config, options = _with_libraries(base, libs), Options.of(base)
-    if tf32 and "cudnn" not in config.get("libs", ()):
-        raise Error("tf32 applies only to cuDNN.", 'Use the target "cuda" with libs=["cudnn"].')
+    precision = _precision(base, precision, tf32)
+    if precision == "float16" and config.get("arch") == "sm_90":
+        config["arch"] = "sm_90a"  # Only this name has Hopper's fastest instructions.
     options = replace(
         options,
-        tf32=options.tf32 if tf32 is None else bool(tf32),
+        precision=precision,
         winograd=options.winograd if winograd is None else bool(winograd),
     )
     if is_gpu(base):
@@ -88,6 +91,22 @@ def target(
         raise Error(f"threads is {threads!r}.", f"Give a whole number from 1 to {_MOST_THREADS}.")
     cpu = replace(cpu, cores=threads)
     return with_checked_libs(replace(options, cpu=cpu, gpu=None).onto(config))
+
+
+def _precision(base: Target, asked: str | None, tf32: bool | None) -> str:
+    """Nothing, if neither the caller nor the target names one."""
+    if tf32 and asked not in (None, "tf32"):
+        raise Error(f"Both tf32 and the precision {asked!r} are asked for.", "Give one of them.")
+    if asked is None and not tf32:
+        carried = Options.of(base).precision
+        return "" if carried == "tf32" and tf32 is not None else carried
+    name, able = str("tf32" if tf32 else asked).strip().lower(), facts.precisions(base)
+    if name not in able:
+        hardware = (
+            facts.hardware(base).name if base.kind.name in ("llvm", *GPU_KINDS) else base.kind
+        )
+        raise Error(f"{hardware} cannot compute in {name!r}.", f"It has: {', '.join(able)}.")
+    return name
 
 
 def emulated(spec: TargetSpec) -> Target:

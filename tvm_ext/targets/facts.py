@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -44,9 +45,16 @@ def host_arch(target: Target) -> str:
     return _arch((target.host or Target("llvm")) if is_gpu(target) else target)
 
 
-def allows_tf32(target: Target) -> bool:
-    """Whether the user asked for TF32."""
-    return Options.of(target).tf32
+def precision(target: Target) -> str:
+    """The precision that the user asked for."""
+    return Options.of(target).precision or "float32"
+
+
+def precisions(target: Target) -> list[str]:
+    """Those that the hardware can do."""
+    if not is_gpu(target):
+        return ["float32"]
+    return ["float32", *["tf32"] * (gpu(target).capability >= 80), "float16"]
 
 
 def is_emulated(target: Target) -> bool:
@@ -61,7 +69,9 @@ def hardware(target: Target) -> Any:
 
 def gpu(target: Target) -> Gpu:
     """The device that a GPU's target carries, or else the one that its attributes imply."""
-    return Options.of(target).gpu or gpu_targets.implied(target)
+    device = Options.of(target).gpu or gpu_targets.implied(target)
+    arch = re.fullmatch(r"sm_(\d+)\w?", str(target.attrs.get("arch", "")))
+    return replace(device, capability=int(arch[1])) if arch else device
 
 
 def cpu(target: Target) -> Cpu:

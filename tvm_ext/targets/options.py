@@ -18,6 +18,7 @@ from tvm_ext.support.errors import Error
 _PREFIX = "tvm_ext/1:"
 #: Stored targets may switch these options on by listing them among TVM's "keys".
 _KEYS = ("tf32", "emulated")
+PRECISIONS = ("float32", "tf32", "float16")
 
 _Hardware = TypeVar("_Hardware", Cpu, Gpu)
 
@@ -60,7 +61,8 @@ class Options:
     gpu: Gpu | None = None
     placement: Placement = Placement()
     winograd: bool = True
-    tf32: bool = False
+    #: Without one, a model is computed as its own types say.
+    precision: str = ""
     #: Whether the target stands for an emulator, and so takes the records measured on one.
     emulated: bool = False
 
@@ -74,6 +76,7 @@ class Options:
         """The target with the attributes `config`, and these options in place of its own."""
         usual = asdict(Options())
         stored = {name: value for name, value in asdict(self).items() if value != usual[name]}
+        stored.get("gpu", {}).pop("capability", None)  # TVM's "arch" has it.
         settings = {**config, "tag": ""}
         settings["model"] = _PREFIX + json.dumps(stored, separators=(",", ":"))
         if isinstance(keys := config.get("keys"), Iterable):
@@ -90,7 +93,11 @@ class Options:
 def _parse(model: str, switched_on: tuple[str, ...]) -> Options:
     try:
         stored = json.loads(model.removeprefix(_PREFIX)) if model.startswith(_PREFIX) else {}
-        options = Options(**stored | dict.fromkeys(switched_on, True))
+        stored |= dict.fromkeys(switched_on, True)
+        stored |= {"precision": "tf32"} if stored.pop("tf32", False) else {}
+        if stored.get("precision", "") not in ("", *PRECISIONS):
+            raise ValueError("precision")
+        options = Options(**stored)
         placement = Placement(**stored.get("placement", {}))
         return replace(
             options,

@@ -106,7 +106,9 @@ class Attention(Workload):
 
     @property
     def inputs(self) -> Sequence[Operand]:
-        dtypes = {"mask": "" if self.mask == "add" else "bool", "zeroed": "bool"}
+        # Masks hide a key with a number that is too low for float16.
+        added = "float32" if self.dtype == "float16" else ""
+        dtypes = {"mask": added if self.mask == "add" else "bool", "zeroed": "bool"}
         return [
             Operand(name, (self.view(name).size,), PLAIN, dtypes[name])
             if name in dtypes

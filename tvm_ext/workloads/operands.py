@@ -87,4 +87,6 @@ def _operand(step: Step, workload: Workload) -> Operand:
         return Operand(step.kind, out.shape, step.role if out.role == DATA else PLAIN, out.dtype)
     if out.channel_axis is None:
         raise Error(f"{workload.op} cannot take a {step.kind}.", "Its output has no channel_axis.")
-    return Operand(step.kind, (out.shape[out.channel_axis],), CHANNEL, out.dtype)
+    # These are few, and a folded bias can be large beside what it is added to.
+    dtype = "float32" if out.dtype == "float16" else out.dtype
+    return Operand(step.kind, (out.shape[out.channel_axis],), CHANNEL, dtype)

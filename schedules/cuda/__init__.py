@@ -1,0 +1,1 @@
+"""Templates for NVIDIA GPUs, around the CUDA kernels in native/src/cuda."""

@@ -1,0 +1,143 @@
+"""How a product is shared among blocks and warps: its knobs, and the costs behind the defaults."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+from tvm_ext.hardware.gpus import Gpu
+from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.cuda import cores
+from tvm_ext.schedules.cuda.cores import Core
+from tvm_ext.schedules.gpu.work_items import ceil_div, covering, gpu_of
+
+#: A tile's row, along the sum.
+ROW_BYTES = 128
+#: Rows and columns of a block, and its warps along each.
+_TILES = (
+    *((16, 16, 1, 1), (16, 32, 1, 2), (16, 64, 1, 4), (32, 32, 2, 2), (32, 64, 2, 2)),
+    *((32, 64, 1, 4), (32, 128, 1, 4), (64, 16, 4, 1), (64, 32, 4, 1), (64, 32, 2, 2)),
+    *((64, 64, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 128, 4, 1), (64, 128, 4, 2)),
+    *((64, 128, 1, 4), (128, 16, 4, 1), (128, 32, 4, 1), (128, 64, 4, 1), (128, 64, 8, 1)),
+    *((128, 64, 2, 2), (128, 128, 8, 1), (128, 128, 2, 4), (128, 256, 8, 1), (256, 64, 8, 1)),
+    (256, 128, 8, 1),
+)
+_SPLITS = (1, 2, 3, 4, 6, 8)
+_STAGES = (2, 3, 4, 6)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """`batch` products of `rows` by `columns`, each a sum of `terms`."""
+
+    batch: int
+    rows: int
+    columns: int
+    terms: int
+    precision: str
+
+    @property
+    def element_bytes(self) -> int:
+        return 2 if self.precision == "float16" else 4
+
+    @property
+    def lanes(self) -> int:
+        """The outputs that a thread stores at once."""
+        return math.gcd(self.columns, 4)
+
+    @property
+    def turns(self) -> int:
+        """The tiles along the sum."""
+        return ceil_div(self.terms * self.element_bytes, ROW_BYTES)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`splits` blocks share a tile's sum, and each has room for `stages` of its `turns`."""
+
+    core: Core
+    height: int
+    width: int
+    warps_down: int
+    warps_across: int
+    splits: int
+    turns: int
+    stages: int
+    clustered: bool
+
+    @property
+    def tile(self) -> tuple[int, int, int, int]:
+        return self.height, self.width, self.warps_down, self.warps_across
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_down * self.warps_across
+
+    @property
+    def shared_bytes(self) -> int:
+        """The stages, and the sums that gemm.h passes through shared memory."""
+        stages, row = self.stages * (self.height + self.width) * ROW_BYTES, 4 * (self.width + 8)
+        if self.clustered:
+            return stages + ceil_div(self.height, self.splits) * self.splits * row
+        return max(stages, self.height * row)
+
+    def blocks(self, sizes: Sizes) -> int:
+        tiles = ceil_div(sizes.rows, self.height) * ceil_div(sizes.columns, self.width)
+        return sizes.batch * tiles * self.splits
+
+
+def _tiles(gpu: Gpu, sizes: Sizes) -> list[tuple[int, int, int, int]]:
+    """Those that are not mostly empty, and whose threads cover a row of the output."""
+    tallest, widest = max(covering(sizes.rows), 16), max(covering(sizes.columns), 16)
+    return [
+        tile
+        for tile in _TILES
+        if tile[0] <= tallest and tile[1] <= min(widest, 32 * tile[2] * tile[3] * sizes.lanes)
+        if _tiling(gpu, sizes, tile, 1, 2).shared_bytes <= gpu.shared_memory
+    ]
+
+
+def _tiling(gpu: Gpu, sizes: Sizes, tile: tuple[int, ...], splits: int, stages: int) -> Tiling:
+    """With no more splits and stages than have work."""
+    height, width, down, across = tile
+    core = next(it for it in cores.available(gpu, sizes.precision) if down % it.warps == 0)
+    turns = ceil_div(sizes.turns, splits)
+    splits = ceil_div(sizes.turns, turns)
+    clustered = splits > 1 and cores.has_clusters(gpu)
+    return Tiling(core, height, width, down, across, splits, turns, min(stages, turns), clustered)
+
+
+def candidates(gpu: Gpu, sizes: Sizes) -> list[Tiling]:
+    choices = itertools.product(_tiles(gpu, sizes), _SPLITS, _STAGES)
+    found = dict.fromkeys(_tiling(gpu, sizes, *each) for each in choices)
+    return [each for each in found if each.shared_bytes <= gpu.shared_memory]
+
+
+def cost(gpu: Gpu, sizes: Sizes, tiling: Tiling) -> float:
+    """The busiest compute unit's time, in cycles."""
+    per_core = ceil_div(tiling.blocks(sizes), gpu.cores)
+    depth = ROW_BYTES // sizes.element_bytes
+    multiplying = tiling.height * tiling.width * depth / tiling.core.rate
+    loading = (tiling.height + tiling.width) * ROW_BYTES / 40
+    resident = max(min(per_core, gpu.shared_memory // tiling.shared_bytes, 8), 1)
+    ending = tiling.height * tiling.width / 8 * (1 + (tiling.splits > 1))
+    busy = per_core * (tiling.turns * math.hypot(multiplying, loading) + ending)
+    waiting = 1500 + 500 * (tiling.splits > 1) + tiling.turns * max(150, 800 / tiling.stages)
+    return busy + waiting * per_core / resident
+
+
+@functools.lru_cache(maxsize=1024)
+def best_tiling(gpu: Gpu, sizes: Sizes) -> Tiling:
+    return min(candidates(gpu, sizes), key=lambda each: cost(gpu, sizes, each))
+
+
+def choose(cfg: Config, sizes: Sizes) -> Tiling:
+    """Define the knobs, and return the tiling that they describe, shrunk to the device's limits."""
+    gpu = gpu_of(cfg)
+    best = best_tiling(gpu, sizes)
+    tile = cfg.define_knob("tile", _tiles(gpu, sizes), best.tile)
+    splits = cfg.define_knob("splits", _SPLITS, min(n for n in _SPLITS if n >= best.splits))
+    stages = cfg.define_knob("stages", _STAGES, min(n for n in _STAGES if n >= best.stages))
+    smaller = itertools.product((splits, 1), range(stages, 1, -1))
+    tilings = (_tiling(gpu, sizes, tile, *each) for each in smaller)
+    return next(each for each in tilings if each.shared_bytes <= gpu.shared_memory)

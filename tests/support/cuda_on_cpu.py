@@ -1,0 +1,67 @@
+"""Runs the kernels of native/src/cuda on the CPU, through a stand-in for CUDA."""
+
+import ctypes
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tvm
+from tvm import te, tirx
+from tvm_ffi import structural_map
+
+from tvm_ext.kernels.lowering.tir import find
+from tvm_ext.schedules.cuda import launch
+
+_STAND_IN = Path(__file__).with_suffix(".h")
+_AXES = ("blockIdx.x", "threadIdx.x", None, "clusterCtaIdx.x")
+
+
+def _for_the_cpu(definition, sources):
+    """The unscheduled function, with each launch as a call of C, whose source is noted."""
+
+    def called(note):
+        if note.attr_key != "thread_extent" or note.node.thread_tag != _AXES[0]:
+            return note
+        (call,) = filter(launch.is_ours, find(note, tvm.ir.Call))
+        sizes = {
+            getattr(it.node, "thread_tag", None): int(it.value) for it in find(note, tirx.AttrStmt)
+        }
+        grid = [sizes.get(axis, int(bool(axis))) for axis in _AXES]
+        name, tensors = str(call.args[0].value), call.args[1 : -2 if grid[2] else -1]
+        symbol = "_".join([name, *map(str, grid)])
+        parameters = ", ".join(f"void* p{at}" for at in range(len(tensors)))
+        sources[name] = str(call.args[-1].value)
+        sources[symbol] = f"""extern "C" int {symbol}({parameters}) {{
+            void* all[] = {{{parameters.replace("void* ", "")}}};
+            int grid[] = {{{str(grid)[1:-1]}}};
+            auto body = [](void** p) {{ {name}({", ".join(f"p[{at}]" for at in range(len(tensors)))}); }};
+            return stand_in::launch(body, all, grid), 0; }}"""
+        return tirx.Evaluate(tirx.call_extern("int32", symbol, *tensors))
+
+    func = te.create_prim_func(definition.tensors)
+    return func.with_body(structural_map(func.body, (tirx.AttrStmt, called)))
+
+
+def runners(definitions):
+    """For each, a function of its arguments and its outputs, as arrays that it fills."""
+    sources = {}
+    funcs = [_for_the_cpu(each, sources) for each in definitions]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernels.cc").write_text("\n".join([launch.headers(), *sources.values()]))
+        command = ["g++", "-std=c++17", "-O0", "-shared", "-fPIC", "-w", "-include", _STAND_IN]
+        # A vector that is not aligned would fault on a GPU.
+        command += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        subprocess.run([*command, "kernels.cc", "-o", "kernels.so"], cwd=folder, check=True)
+        ctypes.CDLL(f"{folder}/kernels.so", ctypes.RTLD_GLOBAL)
+
+    def runner(func):
+        def run(arrays):
+            shapes = (list(map(int, each.ty.shape)) for each in func.params)
+            tensors = list(map(tvm.runtime.tensor, map(np.reshape, arrays, shapes)))
+            tirx.build(func, "llvm")["main"](*tensors)
+            return [it.numpy().reshape(old.shape) for it, old in zip(tensors, arrays, strict=True)]
+
+        return run
+
+    return list(map(runner, funcs))

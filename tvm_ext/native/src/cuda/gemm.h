@@ -1,0 +1,207 @@
+// The product under convolutions, dense layers and matmul. schedules/cuda/gemm.py writes `Layer`.
+
+namespace tvm_ext {
+
+// A block's tile of the output, and its part of the sum.
+template <class Layer>
+struct Product {
+  using Core = typename Layer::Core;
+  static constexpr int kHeight = Layer::kHeight, kWidth = Layer::kWidth, kSplits = Layer::kSplits;
+  static constexpr int kWarpsDown = Layer::kWarpsDown, kWarpsAcross = Layer::kWarpsAcross;
+  static constexpr int kThreads = 32 * kWarpsDown * kWarpsAcross, kGap = 16 * kWarpsDown;
+  static constexpr int kDepth = kRowBytes / sizeof(typename Layer::Element);
+  static constexpr int kStageBytes = (kHeight + kWidth) * kRowBytes;
+  static constexpr int kTurns = Layer::kTurns, kStages = Layer::kStages;
+  // With a stage to spare, one turn's products run on into the next.
+  static constexpr int kLag = Core::kAsynchronous && (kStages > 3 || kStages == kTurns);
+  static constexpr int kAhead = kStages == kTurns ? kTurns : kStages - 1 - kLag;
+  // The blocks of a cluster each add up and finish some of the rows.
+  static constexpr int kPeers = Layer::kClustered ? kSplits : 1;
+  static constexpr int kOwnRows = (kHeight + kPeers - 1) / kPeers, kStride = kWidth + 8;
+  static constexpr int kAcross = kWidth / Layer::kLanes, kDown = kThreads / kAcross;
+  static constexpr int kVectors = (kOwnRows + kDown - 1) / kDown;
+  static constexpr int kTilesDown = (Layer::kRows + kHeight - 1) / kHeight;
+  static constexpr int kTilesAcross = (Layer::kColumns + kWidth - 1) / kWidth;
+
+  const Layer& layer;
+  const int split = blockIdx.x % kSplits, peer = split % kPeers;
+  const int first = blockIdx.x / kSplits % kTilesAcross * kWidth;
+  const int top = blockIdx.x / (kSplits * kTilesAcross) % kTilesDown * kHeight;
+  const int batch = Layer::kBatch > 1 ? blockIdx.x / (kSplits * kTilesAcross * kTilesDown) : 0;
+  const int warp_top = threadIdx.x / 32 % kWarpsDown * 16;
+  const int warp_first = threadIdx.x / 32 / kWarpsDown * (kWidth / kWarpsAcross);
+  float sums[kHeight / kGap][kWidth / kWarpsAcross / 8][4] = {};
+
+  static DEVICE char* stage(int turn) {
+    return shared_memory() + unsigned(turn) % kStages * kStageBytes;
+  }
+  static DEVICE bool in_sum(int k) {
+    return kSplits * kTurns * kDepth == Layer::kTerms || k < Layer::kTerms;
+  }
+  static DEVICE bool has_row(int row) { return Layer::kRows % kHeight == 0 || row < Layer::kRows; }
+  static DEVICE bool has_column(int column) {
+    return Layer::kColumns % kWidth == 0 || column < Layer::kColumns;
+  }
+  DEVICE int start(int turn) const { return (split * kTurns + turn) * kDepth; }
+
+  DEVICE void fill_left(int turn) const {
+    fill<kHeight, kThreads, Layer::kSteps, Layer::kLeftPiece>(
+        stage(turn), layer.left,
+        [&](int row, int k) { return Layer::left_at(batch, top + row, start(turn) + k); },
+        [&](int row, int k) {
+          k += start(turn);
+          return has_row(top + row) & in_sum(k) & Layer::has_left(batch, top + row, k);
+        });
+  }
+
+  DEVICE void fill_right(int turn) const {
+    fill<kWidth, kThreads, Layer::kSteps, 16>(
+        stage(turn) + kHeight * kRowBytes, layer.right,
+        [&](int row, int k) { return Layer::right_at(batch, first + row, start(turn) + k); },
+        [&](int row, int k) { return has_column(first + row) & in_sum(start(turn) + k); });
+  }
+
+  // While the kernel before is still at work: the first weights come in, and the rest into the L2.
+  DEVICE void fetch_weights() const {
+    UNROLLED for (int turn = 0; turn < kAhead; ++turn) fill_right(turn);
+    int line = threadIdx.x + top / kHeight * kThreads;
+    for (; line < (kTurns - kAhead) * kWidth; line += kTilesDown * kThreads) {
+      int column = first + line % kWidth, k = start(kAhead + line / kWidth);
+      if (has_column(column) && in_sum(k)) prefetch(layer.right + Layer::right_at(batch, column, k));
+    }
+  }
+
+  // Waits for this thread's copies of a turn, and multiplies those of the left side by their gates.
+  DEVICE void receive(int turn) const {
+    if constexpr (Layer::kGated) {
+      using T = typename Layer::Element;
+      constexpr int kLanes = 16 / sizeof(T), kBelow = kThreads / 8;
+      constexpr int kPieces = (kHeight + kBelow - 1) / kBelow;
+      int chunk = threadIdx.x % 8, k = start(turn) + chunk * kLanes;
+      auto row = [](int piece) { return threadIdx.x / 8 + piece * kBelow; };
+      auto real = [&](int piece) { return row(piece) < kHeight && has_row(top + row(piece)) & in_sum(k); };
+      Vector<T, kLanes> gates[kPieces];
+      UNROLLED for (int piece = 0; piece < kPieces; ++piece) {
+        int at = Layer::gate_at(batch, top + row(piece), k);
+        gates[piece] = load<kLanes>(layer.gate + at, real(piece));
+      }
+      await_copies<kAhead - 1>();
+      UNROLLED for (int piece = 0; piece < kPieces; ++piece) {
+        if (!real(piece)) continue;
+        T* at = reinterpret_cast<T*>(stage(turn) + chunk_at(row(piece), chunk));
+        auto values = load<kLanes>(at, true);
+        float gated[kLanes];
+        UNROLLED for (int lane = 0; lane < kLanes; ++lane) gated[lane] = values[lane] * gates[piece][lane];
+        store(at, gated);
+      }
+    } else {
+      await_copies<kAhead - 1>();
+    }
+  }
+
+  DEVICE void multiply() {
+    _Pragma("unroll 1") for (int turn = 0; turn < kTurns; ++turn) {
+      auto refill = [&] {
+        if (kAhead < kTurns && turn + kAhead < kTurns) {
+          fill_left(turn + kAhead);
+          fill_right(turn + kAhead);
+        }
+        commit_copies();
+      };
+      receive(turn);
+      if constexpr (Core::kAsynchronous) Core::publish();
+      __syncthreads();
+      if constexpr (!Core::kAsynchronous) refill();
+      Core::template multiply<Layer::kSteps, kGap>(sums, stage(turn), warp_top,
+                                                   stage(turn) + kHeight * kRowBytes, warp_first);
+      if constexpr (Core::kAsynchronous) {
+        refill();
+        Core::template await<kLag>(sums);
+      }
+    }
+    if constexpr (Core::kAsynchronous) Core::template await<0>(sums);
+  }
+
+  // The sums go through shared memory, so that neighbouring threads store neighbouring vectors.
+  // A peer's may arrive while this block still multiplies, so they lie beyond the stages.
+  DEVICE const float* exchange() const {
+    auto* tile = reinterpret_cast<float*>(shared_memory() + (kPeers > 1) * kStages * kStageBytes);
+    kPeers > 1 ? await_cluster() : __syncthreads();
+    UNROLLED for (int i = 0; i < kHeight / kGap; ++i) {
+      UNROLLED for (int j = 0; j < kWidth / kWarpsAcross / 8; ++j) {
+        UNROLLED for (int n = 0; n < 4; n += 2) {
+          unsigned row = warp_top + i * kGap + Core::row(j, n);
+          float* to = tile + (peer * kOwnRows + row / kPeers) * kStride;
+          to += warp_first + Core::column(j, n);
+          if constexpr (kPeers > 1) {
+            if (has_row(top + row)) send(to, row % kPeers, sums[i][j][n], sums[i][j][n + 1]);
+          } else {
+            store(to, {sums[i][j][n], sums[i][j][n + 1]});
+          }
+        }
+      }
+    }
+    if constexpr (kPeers > 1) arrive_in_cluster<true>();
+    return tile;
+  }
+
+  // A thread finishes `kVectors` vectors of one column.
+  DEVICE int own_column() const { return threadIdx.x % kAcross * Layer::kLanes; }
+  DEVICE int own_row(int vector) const { return threadIdx.x / kAcross + vector * kDown; }
+  DEVICE bool has_own(int vector) const {
+    int row = own_row(vector) * kPeers + peer;
+    bool in_tile = kVectors * kDown * kPeers == kHeight || row < kHeight;
+    return in_tile & has_row(top + row) & has_column(first + own_column());
+  }
+  DEVICE int own_place(int vector) const {
+    int row = top + own_row(vector) * kPeers + peer;
+    return Layer::out_at(batch, row, first + own_column(), split / kPeers);
+  }
+
+  DEVICE void run() {
+    if constexpr (kPeers > 1) arrive_in_cluster<false>();
+    if constexpr (Layer::kConstantWeights) fetch_weights();
+    await_inputs();
+    UNROLLED for (int turn = 0; turn < kAhead; ++turn) {
+      fill_left(turn);
+      if constexpr (!Layer::kConstantWeights) fill_right(turn);
+      commit_copies();
+    }
+    ByChannel<Layer> channel;
+    ByElement<Layer> elements[kVectors];
+    auto fetch_operands = [&] {
+      int column = first + own_column();
+      channel.fetch(layer.by_channel, batch * Layer::kColumns + column, has_column(column));
+      UNROLLED for (int vector = 0; vector < kVectors; ++vector) {
+        elements[vector].fetch(layer.by_element, own_place(vector), has_own(vector));
+      }
+    };
+    // A small tile has the registers to spare, and nothing else to hide the wait behind.
+    constexpr bool kEarly = sizeof(sums) <= 32 * sizeof(float);
+    if constexpr (kEarly) fetch_operands();
+    multiply();
+    const float* tile = exchange();
+    if constexpr (!kEarly) fetch_operands();
+    kPeers > 1 ? await_cluster() : __syncthreads();
+    UNROLLED for (int vector = 0; vector < kVectors; ++vector) {
+      if (!has_own(vector)) continue;
+      float total[Layer::kLanes];
+      UNROLLED for (int from = 0; from < kPeers; ++from) {
+        int at = (from * kOwnRows + own_row(vector)) * kStride + own_column();
+        auto part = load<Layer::kLanes>(tile + at);
+        UNROLLED for (int lane = 0; lane < Layer::kLanes; ++lane) {
+          total[lane] = from ? total[lane] + part[lane] : part[lane];
+        }
+      }
+      UNROLLED for (int lane = 0; lane < Layer::kLanes; ++lane) total[lane] *= Layer::scale();
+      finish(layer, own_place(vector), total, channel, elements[vector]);
+    }
+  }
+};
+
+template <class Layer>
+DEVICE void gemm(const Layer& layer) {
+  Product<Layer>{layer}.run();
+}
+
+}  // namespace tvm_ext
