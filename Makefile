@@ -13,7 +13,7 @@ test: lint
 	$(PYTEST)
 
 test-full: lint $(VENV)/.has-full
-	tools/system-packages
+	tools/system-packages --full
 	$(PYTEST) -m "full or not full"
 
 lint: $(VENV)/.has-dev

@@ -29,8 +29,8 @@ def export_standalone(
     """Compile `model` into a C library that needs no runtime, with a header and an example.
 
     `name` begins its symbols and files. `small` forgoes the algorithms that enlarge the weights.
-    `with_avx512` adds to an x86-64 library a build for the CPUs that have AVX-512. The other
-    arguments are those of `tvm_ext.compile`. The folder must be new or empty, and it appears
+    `with_avx512` gives an x86-64 library builds for AVX2 and AVX-512, of which it picks one. The
+    other arguments are those of `tvm_ext.compile`. The folder must be new or empty, and it appears
     whole or not at all.
     """
     # These load TVM, which `export` of a saved model does without.

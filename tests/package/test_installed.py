@@ -60,6 +60,7 @@ def test_installed_elsewhere(form, tmp_path):
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"tvm_ext"}
     for member in ("schedules/cpu/tiles.py", "tuning_logs/README.md", "native/src/tvm_ext.h"):
         assert (site / "tvm_ext" / member).is_file()
+    assert (site / "tvm_ext/standalone/templates/net.h.jinja").is_file()
     # The dependencies are borrowed; a folder named in a .pth file brings no editable install along.
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 

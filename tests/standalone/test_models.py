@@ -1,10 +1,13 @@
 """Whole models as standalone libraries: their answers, their memory and their size."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
-from support import onnx_models, real_model, references, standalone
+from support import onnx_models, photos, real_model, references, standalone
 from support.onnx_models import ints
 from support.standalone import macro
 
@@ -14,6 +17,11 @@ from tvm_ext.runtime.arrays import random_inputs
 from tvm_ext.standalone import builds
 
 FULL = pytest.mark.full
+SMALL_MODELS = ("mnist_cntk.onnx", "tiny_resnet8_f32.tflite", "mp_face_short_f16.tflite")
+LARGE_MODELS = (
+    *("mobilenetv2", "espcn", "crnn", "encoder", "yolox_nano.onnx", "ultraface_rfb320.onnx"),
+    "mp_hair_segmentation.tflite",
+)
 UNARY = (
     *("Acos", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Floor"),
     *("Log", "Round", "Sin", "Sinh", "Softplus", "Sqrt", "Tan", "Tanh"),
@@ -43,7 +51,10 @@ def arithmetic():
     return onnx_models.model(nodes, feed, [node.output[0] for node in nodes]), list(feed.values())
 
 
-def command_for(target, folder, work):
+def command_for(target, folder, work, arrays=()):
+    if target == "cortex-m4":
+        program = standalone.firmware(target, folder, work, arrays)
+        return lambda _: program
     if target == "wasm":
         return lambda files: ["node", folder / "net_example.mjs", *files]
     if target == "host":
@@ -80,12 +91,11 @@ def source_of(name):
 
 
 @FULL
-@pytest.mark.parametrize("target", ["host", "wasm"])
 @pytest.mark.parametrize(
-    "name",
+    ("name", "target"),
     [
-        *("mobilenetv2", "espcn", "crnn", "encoder", "mnist_cntk.onnx", "yolox_nano.onnx"),
-        *("ultraface_rfb320.onnx", "mp_hair_segmentation.tflite", "mp_face_short_f16.tflite"),
+        *itertools.product(SMALL_MODELS, ("host", "wasm", "cortex-a9")),
+        *itertools.product(LARGE_MODELS, ("host", "wasm")),
     ],
 )
 def test_real_models_answer_as_they_do_in_python(name, target, tmp_path):
@@ -130,3 +140,61 @@ def test_mobilenetv2_is_its_weights_and_little_else(tmp_path):
     for library in ("libnet.so", "libnet.a"):
         assert (tmp_path / "net" / library).stat().st_size <= weights + 500_000
     assert int(macro(tmp_path / "net", "STACK_BYTES")) < 32768
+
+
+def test_a_quantized_resnet_fits_a_small_microcontroller(tmp_path):
+    """The linker holds the whole program to these sizes: its tensors and its stack too."""
+    path = real_model("tiny_resnet8_int8.tflite")
+    deploy.export_standalone(path, folder := tmp_path / "net", target="cortex-m4")
+    x = photos.photo(
+        "chelsea", (1, 32, 32, 3), channels_last=True, low=-128, high=127, dtype="int8"
+    )
+    expected = references.litert(path, x, kernels="BUILTIN_REF")
+    program = standalone.firmware("cortex-m4", folder, tmp_path, [x, *expected], (160, 64))
+    (scores,), _ = standalone.through_files(lambda _: program, tmp_path, [x], expected)
+    assert scores.argmax() == expected[0].argmax() == 3  # A cat.
+    assert references.steps_apart(scores, expected[0]).mean() <= 2
+    assert np.fromfile(tmp_path / "stack", "uint32")[0] <= int(macro(folder, "STACK_BYTES"))
+    quantization = [macro(folder, f"OUTPUT0_{each}") for each in ("SCALE", "ZERO_POINT")]
+    assert quantization == [f"{1 / 256}f", "(-128)"]
+
+
+def quantized():
+    """Convolutions of each kind and a dense layer on bytes, in the form of quantize_static."""
+    rng, nodes = np.random.default_rng(0), []
+    weights = {"step": np.float32(0.05), "zero": np.uint8(120), "fine": np.float32(0.002)}
+
+    def layer(op, source, result, shape, **attrs):
+        weights[f"{result}_w"] = rng.integers(-127, 128, shape, "int8")
+        nodes.extend(
+            [
+                make_node("DequantizeLinear", [source, "step", "zero"], [f"{result}_x"]),
+                make_node("DequantizeLinear", [f"{result}_w", "fine"], [f"{result}_f"]),
+                make_node(op, [f"{result}_x", f"{result}_f"], [f"{result}_y"], **attrs),
+                make_node("QuantizeLinear", [f"{result}_y", "step", "zero"], [result]),
+            ]
+        )
+
+    layer("Conv", "x", "wide", (18, 16, 3, 3), pads=[1, 1, 1, 1])
+    layer("Conv", "x", "deep", (16, 1, 3, 3), group=16, strides=[2, 2])
+    layer("Conv", "x", "point", (7, 16, 1, 1))
+    layer("MatMul", "v", "dense", (37, 11))
+    feed = {"x": rng.integers(0, 256, (1, 16, 12, 11), "uint8")}
+    feed["v"] = rng.integers(0, 256, (3, 37), "uint8")
+    model = onnx_models.model(nodes, feed, ("wide", "deep", "point", "dense"), weights)
+    return model, list(feed.values())
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [("host", "pmadd|vpdp|smlal|smull|sdot"), ("wasm", "i32x4.dot"), ("cortex-m4", "smlad")],
+)
+def test_integer_kernels(target, instruction, tmp_path):
+    model, feed = quantized()
+    deploy.export_standalone(model, folder := tmp_path / "net", target=target)
+    assert re.search(instruction, standalone.llvm("llvm-objdump", "-d", folder / "libnet.a"))
+    expected = references.onnx_runtime(model, *feed)
+    command = command_for(target, folder, tmp_path, [*feed, *expected])
+    outputs, _ = standalone.through_files(command, tmp_path, feed, expected)
+    for out, ref in zip(outputs, expected, strict=True):
+        assert references.steps_apart(out, ref).max() <= 1

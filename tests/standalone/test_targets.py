@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import standalone
+from support import onnx_models, standalone
 from support.standalone import (
     FEED,
     QEMU_ARM,
@@ -19,6 +19,7 @@ from support.standalone import (
     run,
 )
 
+from tvm_ext import deploy
 from tvm_ext.boards.emulator import qemu_command
 from tvm_ext.hardware import probe
 
@@ -113,6 +114,15 @@ def test_androids_shared_library_is_what_its_loader_takes(target, machine):
         assert not re.search(r"\b[xw]18\b", llvm("llvm-objdump", "-d", library))  # The system's.
 
 
+def test_armv7s_main_loop_multiplies_by_lane_and_does_not_spill(tmp_path):
+    model = onnx_models.single("Conv", (1, 64, 28, 28), onnx_models.normal(64, 64, 1, 1))
+    deploy.export_standalone(model, tmp_path / "net", target="raspberry-pi-2")
+    text = llvm("llvm-objdump", "-d", tmp_path / "net/libnet.a")
+    loop = max(re.findall(r"\tvmla\.f32.*?\tb(?:ne|lo)\t", text, re.S), key=len)
+    assert len(re.findall(r"vmla\.f32\tq\d+, q\d+, d\d+\[", loop)) >= 0.6 * loop.count("\n")
+    assert "sp" not in loop
+
+
 def test_androids_32_bit_code(tmp_path):
     folder, flags = folder_for("android-armv7"), ["--target=armv7a-linux-androideabi21", "-marm"]
     program = standalone.bare(folder, tmp_path, [*FEED.values(), *expected()], *flags, "-fno-pic")
@@ -120,19 +130,13 @@ def test_androids_32_bit_code(tmp_path):
     assert np.fromfile(tmp_path / "stack", "uint32")[0] <= int(macro(folder, "STACK_BYTES"))
 
 
-@pytest.mark.parametrize(
-    ("cpu", "machine"), [("cortex-m4", "mps2-an386"), ("cortex-m7", "mps2-an500")]
-)
-def test_bare_metal(cpu, machine, tmp_path):
-    folder, flags = folder_for(cpu), ["--target=thumbv7em-none-eabihf", f"-mcpu={cpu}"]
-    arrays = [*FEED.values(), *expected()]
-    program = standalone.bare(folder, tmp_path, arrays, *flags, board_kib=(512, 256))
-    check(lambda _: standalone.on_board(machine, program), tmp_path)
+@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m7"])
+def test_bare_metal(cpu, tmp_path):
+    folder = folder_for(cpu)
+    program = standalone.firmware(cpu, folder, tmp_path, [*FEED.values(), *expected()])
+    check(lambda _: program, tmp_path)
     used = np.fromfile(tmp_path / "stack", "uint32")[0]
     assert used <= int(macro(folder, "STACK_BYTES")) <= used + 2048
-    llvm(
-        "clang", *flags, "-ffreestanding", "-Wall", "-Werror", "-fsyntax-only", folder / "example.c"
-    )
 
 
 def test_webassembly_under_node(tmp_path):
@@ -208,9 +212,21 @@ def test_x86_picks_a_build_that_the_cpu_can_run_or_says_so(tmp_path):
     assert "%zmm" in llvm("llvm-objdump", "-d", folder / "libnet.so")
     run("gcc", folder / "example.c", folder / "libnet.a", "-lm", "-o", tmp_path / "example")
     check(lambda files: ["qemu-x86_64", "-cpu", "Haswell", "./example", *files], tmp_path)
-    if "avx2" in probe.flags(probe.host_cpuinfo()):
-        check(lambda files: ["./example", *files], tmp_path)
     files = [*(f"in{at}" for at in range(3)), *[os.devnull] * 3]
     for cpu in ("Nehalem", "IvyBridge", "Haswell,-fma", "Haswell,-xsave"):
         text = run("qemu-x86_64", "-cpu", cpu, "./example", *files, status=1, cwd=tmp_path)
         assert "This CPU lacks instructions" in text
+
+
+@ON_X86
+def test_this_cpu_runs_the_widest_build_that_it_can(tmp_path):
+    """Only the AVX-512 build's weights are spoilt, so the answers tell which one ran."""
+    folder = folder_for("avx2", with_avx512=True)
+    run("gcc", folder / "example.c", folder / "libnet.a", "-lm", "-o", tmp_path / "example")
+    check(lambda files: ["./example", *files], tmp_path)
+    (tmp_path / "zeros.c").write_text("_Alignas(64) const char net_weights0[1 << 20] = {0};")
+    sources = [folder / "example.c", "zeros.c", folder / "libnet.a", "-Wl,-z,muldefs"]
+    run("gcc", *sources, "-lm", "-o", "example", cwd=tmp_path)
+    command = lambda files: ["./example", *files]  # noqa: E731
+    outputs, _ = standalone.through_files(command, tmp_path, FEED.values(), expected())
+    assert outputs[0].any() == ("avx512vl" not in probe.flags(probe.host_cpuinfo()))

@@ -127,7 +127,12 @@ def bare(folder, work, arrays, *flags, board_kib=None):
     return work / "bare"
 
 
-def on_board(machine, program):
+def firmware(cpu, folder, work, arrays, board_kib=(512, 256)):
+    """The command that runs bare.c on an emulated Cortex-M board."""
+    flags = ["--target=thumbv7em-none-eabihf", f"-mcpu={cpu}"]
+    llvm("clang", *flags, "-ffreestanding", "-Werror", "-fsyntax-only", folder / "example.c")
+    program = bare(folder, work, arrays, *flags, board_kib=board_kib)
+    machine = {"cortex-m4": "mps2-an386", "cortex-m7": "mps2-an500"}[cpu]
     quiet = ["-display", "none", "-serial", "none", "-monitor", "none", "-nic", "none"]
     return ["qemu-system-arm", "-M", machine, *quiet, "-semihosting", "-kernel", program]
 

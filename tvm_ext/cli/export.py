@@ -20,7 +20,7 @@ _Small = Annotated[
     bool, typer.Option("--small", help="Standalone: use no algorithm that enlarges the weights.")
 ]
 _WithAvx512 = Annotated[
-    bool, typer.Option("--with-avx512", help="Standalone: add a build for CPUs with AVX-512.")
+    bool, typer.Option("--with-avx512", help="Standalone: carry an AVX2 and an AVX-512 build.")
 ]
 
 

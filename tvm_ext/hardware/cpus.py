@@ -103,8 +103,8 @@ PRESETS = {
         replace(_cortex("apple-m1", 128, 3072, "dotprod"), name="apple-silicon"),
         # On x86-64, V8 keeps two of the sixteen vector registers for itself.
         Cpu("wasm", "wasm32", "generic", 1, 4, 14, 32 * KIB, 512 * KIB),
-        # The sizes of the caches bound the kernels' scratch, which here must fit a small SRAM.
-        Cpu("cortex-m4", "thumbv7em", "cortex-m4", 1, 4, 8, 4 * KIB, 8 * KIB),
+        # An M4 has no data cache. These sizes keep the kernels' scratch small, as its SRAM is.
+        Cpu("cortex-m4", "thumbv7em", "cortex-m4", 1, 4, 8, 2 * KIB, 2 * KIB),
         Cpu("cortex-m7", "thumbv7em", "cortex-m7", 1, 4, 8, 16 * KIB, 32 * KIB),
     )
 }

@@ -10,6 +10,7 @@ from tvm.target import Target
 from tvm_ext import api, targets
 from tvm_ext.frontends import port_scales
 from tvm_ext.hardware.cpus import PRESETS
+from tvm_ext.hardware.systems import System
 from tvm_ext.runtime import saved
 from tvm_ext.runtime.model import Model
 from tvm_ext.standalone import builds, library
@@ -49,8 +50,10 @@ def plan(
             "The model is already compiled, with TVM's runtime.",
             "Give the model that it was made from.",
         )
-    target = api.supported_target(targets.target(spec, winograd=False if small else None))
+    target = api.supported_target(spec)
     tools = tools_for(target)
+    if small or tools.system is System.BARE_METAL:
+        target = targets.target(target, winograd=False)
     if not targets.is_gpu(target):
         target = Target({**target.export(), "mtriple": tools.triple})
     return Plan(name, _with_avx512(target, tools.triple) if with_avx512 else [target], tools)
@@ -66,12 +69,13 @@ def _check_name(name: object) -> None:
 
 
 def _with_avx512(target: Target, triple: str) -> list[Target]:
-    """A build for AVX-512, planned for the same cores, and then `target` itself."""
-    cpu = targets.cpu(target)
-    if targets.is_gpu(target) or cpu.arch != "x86_64" or cpu.lanes >= PRESETS["avx512"].lanes:
+    """Builds for any CPU with AVX-512 and any with AVX2, and `target` if it is older still."""
+    if targets.is_gpu(target) or (cpu := targets.cpu(target)).arch != "x86_64":
         raise Error(
-            f"An AVX-512 build cannot be added to one for {cpu.name}.",
-            'Choose an x86-64 target without AVX-512, such as "avx2" or "windows-x86-64".',
+            "An AVX-512 build cannot be added for this target.",
+            'Choose an x86-64 CPU, such as "avx2" or "windows-x86-64".',
         )
-    wide = for_cpu(replace(PRESETS["avx512"], cores=cpu.cores), triple)
-    return [targets.target(wide, winograd=targets.allows_winograd(target)), target]
+    cpus = (replace(PRESETS[name], cores=cpu.cores) for name in ("avx512", "avx2"))
+    winograd = targets.allows_winograd(target)
+    wide = [targets.target(for_cpu(each, triple), winograd=winograd) for each in cpus]
+    return wide if "avx2" in targets.required_features(target) else [*wide, target]

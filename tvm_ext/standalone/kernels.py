@@ -13,10 +13,11 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
+from tvm_ext import targets
 from tvm_ext.codegen import objects
 from tvm_ext.codegen.call_list import NeedsVmError
 from tvm_ext.hardware import probe
-from tvm_ext.standalone import llvm_ir, lowering
+from tvm_ext.standalone import llvm_ir, lowering, vmla
 from tvm_ext.support import workers
 from tvm_ext.support.errors import Error
 
@@ -58,7 +59,7 @@ def compiled(funcs: Mapping[str, tirx.PrimFunc], target: Target, prefix: str) ->
 @functools.cache
 def _edits() -> str:
     """A hash of the code that changes a kernel after its function, so part of the cache's key."""
-    paths = (lowering.__file__, llvm_ir.__file__, __file__)
+    paths = (lowering.__file__, llvm_ir.__file__, vmla.__file__, __file__)
     return hashlib.sha256(b"".join(Path(path).read_bytes() for path in paths)).hexdigest()
 
 
@@ -75,6 +76,8 @@ def _entry(symbol: str, func: tirx.PrimFunc, target: Target) -> bytes | None:
         text = llvm_ir.freestanding(built.inspect_source("ll"))
         if llvm_ir.calls_runtime(text):
             return None
+        if targets.host_arch(target) == "armv7":
+            text = vmla.selected(text)
         source, output, log = (Path(name, f"kernel.{kind}") for kind in ("ll", "o", "log"))
         source.write_text(text)
         with log.open("wb") as file:

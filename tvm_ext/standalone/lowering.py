@@ -15,7 +15,9 @@ from tvm.target import Target
 from tvm_ffi import structural_map
 
 from tvm_ext.codegen import call_list, objects
+from tvm_ext.hardware.systems import System, system_of
 from tvm_ext.kernels.lowering.tir import find, substitute, uses
+from tvm_ext.support.relax_utils import op_name
 
 #: The last argument, and a function that stands for the number of the running share.
 TEAM, SHARE = "tvm_ext_team", "tvm_ext_share"
@@ -61,12 +63,21 @@ def lower(name: str, func: tirx.PrimFunc, target: Target) -> Lowered:
     pointer = tvm.ir.PointerType(tvm.ir.PrimType("uint8"), "global")
     scratch, team = tirx.Var("scratch", pointer), tirx.Var(TEAM, pointer)
     spare = tirx.Var("spare", "int64")
+    if system_of(str(target.attrs["mtriple"])) is System.BARE_METAL:
+        func = func.with_body(structural_map(func.body, (tirx.DeclBuffer, _off_the_stack)))
     # Only now are the buffers final: TVM's passes shrink, merge and move them.
     body, share_bytes = _with_share_buffers(func.body, scratch, spare)
     body, scratch_bytes = _placed(body, scratch, share_bytes)
     body = structural_map(body, [(tirx.AssertStmt, _returning_failure), (tirx.Cast, _by_float32)])
     func = tirx.PrimFunc([*func.params, scratch, spare, team], body, func.ret_type, func.attrs)
     return Lowered(finish()(tvm.IRModule({name: func})), scratch_bytes, share_bytes)
+
+
+def _off_the_stack(declared: tirx.DeclBuffer) -> tirx.Stmt:
+    """A stack is reserved beside the workspace, where the buffer can use bytes that lie idle."""
+    calls = find(declared.data, tvm.ir.Call)
+    on_stack = any(op_name(call) == "tirx.tvm_stack_alloca" for call in calls)
+    return tirx.AllocBuffer(declared.buffer) if on_stack else declared
 
 
 def _with_share_buffers(

@@ -31,8 +31,8 @@ typedef struct TvmExtTensorInfo {
  * A model is native code: open only those that you trust. */
 TVM_EXT_API TvmExtModel* tvm_ext_open(const char* path);
 
-/* "cpu", or the name of the OpenCL device. The variable TVM_EXT_OPENCL_DEVICE chooses that, by its
- * number or a part of its name. NULL if the model is NULL. */
+/* "cpu", or the name of the GPU. The variable TVM_EXT_OPENCL_DEVICE chooses an OpenCL device, by
+ * its number or a part of its name; CUDA takes its first. NULL if the model is NULL. */
 TVM_EXT_API const char* tvm_ext_device_name(const TvmExtModel* model);
 
 /* -1 if the model is NULL. */
