@@ -5,6 +5,7 @@ import functools
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.kernels import registry
 from tvm_ext.kernels.layouts import CHANNELS_LAST, PLAIN
 from tvm_ext.kernels.registry import Compute, OpStrategy, Tables, never_declines, register_strategy
 from tvm_ext.schedules.cpu.written import schedule
@@ -13,7 +14,9 @@ from tvm_ext.schedules.int8 import (
     direct,
     direct_plan,
     elementwise,
+    extreme,
     matmul,
+    narrow_weights,
     pool2d,
     resize,
     softmax,
@@ -21,6 +24,8 @@ from tvm_ext.schedules.int8 import (
 )
 from tvm_ext.workloads import Chain, Workload
 from tvm_ext.workloads.epilogue import ALL_STEPS
+from tvm_ext.workloads.extreme import Extreme
+from tvm_ext.workloads.narrow_weights import NarrowConv2D, NarrowDense
 from tvm_ext.workloads.quantized import (
     BYTES,
     QBinary,
@@ -115,3 +120,35 @@ def resize_strategy(layer: QResize, target: Target) -> OpStrategy | None:
 @_on_bytes(QSoftmax)
 def softmax_strategy(layer: QSoftmax, target: Target) -> OpStrategy:
     return _only(softmax.compute, "qsoftmax.rows", False)
+
+
+@register_strategy(Extreme, "cpu")
+def extreme_strategy(layer: Extreme, target: Target) -> OpStrategy:
+    return _only(extreme.compute, "extreme.vector", False)
+
+
+@register_strategy(NarrowDense, "cpu")
+def narrow_dense_strategy(layer: NarrowDense, target: Target) -> OpStrategy:
+    strategy, name = OpStrategy(), "narrow_dense.unpacking"
+    compute, pack = narrow_weights.compute_dense, narrow_weights.pack_dense
+    strategy.add_implementation(compute, schedule, name, pack=pack, fuses=ALL_STEPS)
+    return strategy
+
+
+@register_strategy(NarrowConv2D, "cpu")
+def narrow_conv2d_strategy(conv: NarrowConv2D, target: Target) -> OpStrategy | None:
+    """The float templates that multiply with the weights as they are, if the best is one."""
+    offered = [each for each in registry.implementations(conv.in_floats, target) if each.is_builtin]
+    if "winograd" in offered[0].name:
+        return None
+    strategy = OpStrategy()
+    for each in (each for each in offered if "winograd" not in each.name):
+        template = narrow_weights.Convolution(each)
+        strategy.add_implementation(
+            *(template.compute, template.schedule, f"narrow_{each.name}", each.plevel),
+            layout=each.layout,
+            out_layout=each.out_layout,
+            pack=template.pack,
+            fuses=each.fuses,
+        )
+    return strategy

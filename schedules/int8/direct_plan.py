@@ -70,9 +70,8 @@ def ranked(cpu: Cpu, product: Product) -> list[tuple[float, Plan]]:
     geometry, found = Geometry.of(product.layer), []
     height, width = geometry.conv.out_shape[2:]
     for dot in weights.usable(integer_unit(cpu).dots, product):
-        tiles = tile.candidates(
-            dot, width if geometry.spread else height * width, geometry.channels
-        )
+        pixels = width if geometry.spread else height * width
+        tiles = tile.candidates(dot, pixels, geometry.channels, product.has_weight_zero)
 
         def rough(it: Tile, dot: Dot = dot) -> float:
             panels = ceil_div(geometry.channels, it.blocks * dot.lanes)

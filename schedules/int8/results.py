@@ -105,7 +105,7 @@ class Writer:
             return
         floats = code.local(count)
         floats.store(0, values)
-        others = [ref for name, ref in self.tensors[0].items() if name.isdigit()]
+        others = staging.numbered(self.tensors[0])
         with code.lanes(count) as lane:
             place = at + lane
             self.out[place] = epilogue.apply(steps, floats[lane], others, [place], channel + lane)

@@ -37,6 +37,11 @@ def kernel(
     return coding.written(workload.op, by_name, flat, [([math.prod(result.shape)], result.dtype)])
 
 
+def numbered(tensors: Tensors) -> list[Ref]:
+    """The operands of an epilogue's steps."""
+    return [ref for name, ref in tensors.items() if name.isdigit()]
+
+
 def floor_power(number: int) -> int:
     return 1 << (number.bit_length() - 1)
 

@@ -16,13 +16,13 @@ _MOST_PIXELS, _MOST_BLOCKS = 16, 8
 _MATRICES = (0, 1, 4, 5, 2, 3, 6, 7)
 
 
-def candidates(dot: Dot, pixels: int, channels: int) -> list[Tile]:
-    """The tiles that fit both the registers and the layer."""
+def candidates(dot: Dot, pixels: int, channels: int, spare: int = 0) -> list[Tile]:
+    """The tiles that fit the layer, and the registers with `spare` more for each block."""
     return [
         Tile(height, blocks)
         for height in range(dot.pixels, min(pixels, _MOST_PIXELS) + 1, dot.pixels)
         for blocks in range(1, min(-(-channels // dot.lanes), _MOST_BLOCKS) + 1)
-        if dot.fits(Tile(height, blocks))
+        if dot.fits(Tile(height + spare, blocks)) or height * blocks == 1
     ]
 
 

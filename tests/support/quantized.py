@@ -14,6 +14,8 @@ from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.workloads import Chain, Conv2D, Dense, Matmul, Pool2D, Resize, Softmax, Step
 from tvm_ext.workloads import quantized as q
 from tvm_ext.workloads import reference as examples
+from tvm_ext.workloads.extreme import Extreme
+from tvm_ext.workloads.narrow_weights import NarrowConv2D, NarrowDense
 from tvm_ext.workloads.quantized_products import Product, QConv2D, QDense, QMatmul
 from tvm_ext.workloads.views import View
 
@@ -165,9 +167,25 @@ def softmax(rng):
     return q.QSoftmax((3, rng.choice([1, 10, 77])), rng.random() < 0.3, **_types(rng))
 
 
+def narrow_dense(rng):
+    block, steps = rng.choice([9, 16]), rng.choice([(), (Step("bias"), Step("relu"))])
+    layer = Dense((rng.choice([1, 5, 40]), block * rng.choice([1, 3])), rng.choice([5, 50]))
+    return NarrowDense(layer, rng.choice([4, 8]), block, rng.random() < 0.5, steps)
+
+
+def narrow_conv(rng):
+    groups = rng.choice([1, 1, 12])
+    conv = sweep._conv(rng, 12, 12, groups=groups, strides=(2, 1), epilogue=())
+    return NarrowConv2D(conv, (Step("scale"), Step("bias")))
+
+
+def extreme(rng):
+    return Extreme(rng.choice(["min", "max"]), _shape(rng))
+
+
 PRODUCTS = [direct, pointwise, grouped, depthwise, transposed, winograd, row, dense]
 KINDS = [*PRODUCTS, dense_to_floats, residual, matmul, binary, rescale, table, concat]
-KINDS += [max_pool, average_pool, nearest, blend, softmax]
+KINDS += [max_pool, average_pool, nearest, blend, softmax, narrow_dense, narrow_conv, extreme]
 
 
 def draw(kind, seed):
@@ -182,8 +200,17 @@ def _sums(layer, x, weight):
 
 
 def _unrounded(layer, given):
-    x = given["data"] - given.get("zero", 0) if "data" in given else None
+    is_centred = "zero" in given and not isinstance(layer, NarrowDense)
+    x = given["data"] - given["zero"] if is_centred else given.get("data")
     match layer:
+        case NarrowDense():
+            weight = given["weight"].reshape(*given["scale"].shape, -1).T
+            weight = (weight - given.get("zero", np.zeros(1)).T) * given["scale"].T
+            return given["data"] @ weight.T.reshape(given["weight"].shape).T
+        case NarrowConv2D():
+            return kernels._conv(layer.layer, x, given["weight"])
+        case Extreme():
+            return np.sort(x, None)[[0 if layer.kind == "min" else -1]]
         case Product():
             along = (-1,) if isinstance(layer.layer, Dense) else (-1, 1, 1)
             weight = (given["weight"].T - given.get("weight_zero", 0)).T
@@ -223,8 +250,9 @@ def expected(workload, arrays):
             limits = link.limits or (np.iinfo(link.out_dtype).min, np.iinfo(link.out_dtype).max)
             rounded = np.rint(ends[0] - 1e-3), np.rint(ends[1] + 1e-3)
             ends = [np.clip(each + given["out_zero"], *limits) for each in rounded]
-        elif getattr(link, "out_dtype", "") == "float32":
-            out = kernels._epilogue(link, ends[0], wide, (-1,))
+        elif hasattr(link, "epilogue") and workloads.results(link)[0].dtype == "float32":
+            along = (-1,) if isinstance(link.layer, Dense) else (-1, 1, 1)
+            out = kernels._epilogue(link, ends[0], wide, along)
             ends = [out + sign * 1e-5 * np.abs(out).max() for sign in (-1, 1)]
     return ends
 
@@ -246,7 +274,7 @@ def ways(workload, target, rng=None):
     for implementation in registry.implementations(workload, target):
         kernel = Kernel(implementation, workload, Config(targets.cpu(target)))
         kernel.numpy_arguments(examples.inputs(workload))
-        plans = kernel.cfg.knobs["plan"].candidates if kernel.cfg.knobs else ()
+        plans = kernel.cfg.knobs["plan"].candidates if "plan" in kernel.cfg.knobs else ()
         if not plans:
             yield implementation, {}
         by_name = sorted(plans, key=lambda plan: plan.instruction)

@@ -167,6 +167,8 @@ class PyTorch(Reference):
         program = torch_model.exported(model, shapes, example_inputs)
         with self._blamed(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             self.source = torch_ops.decomposed(program)
+        called = (str(node.target) for node in program.graph.nodes)
+        self.is_quantized = any(name.startswith("quantized_decomposed.quant") for name in called)
         self._module = model if isinstance(model, torch.nn.Module) else program.module()
         if example_inputs is not None:
             self.examples = list(map(to_numpy, self._leaves(program.example_inputs)))

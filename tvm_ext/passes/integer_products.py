@@ -143,7 +143,7 @@ def _less_zero(value: Value) -> tuple[Value, Value] | None:
     if zero.array is not None:
         narrow = zero.array.astype(data.dtype)
         return (data, constant(narrow.reshape(1))) if narrow == zero.array else None
-    while isinstance(zero.op, Reshape) or called(zero, "astype"):
+    while zero.dtype != data.dtype and (isinstance(zero.op, Reshape) or called(zero, "astype")):
         zero = zero.inputs[0]
     return (data, algebra.reshape(zero, [1])) if zero.dtype == data.dtype else None
 
@@ -174,7 +174,7 @@ class Products:
     def real(self, layer: Value) -> Value:
         """A product whose sums are integers, and whose result is float32."""
         real, fields = layer.inputs[0], {"out_dtype": "float32"}
-        workload = layer.anchor.workload
+        workload, real = layer.anchor.workload, real.inputs[0] if real.op == Reshape() else real
         is_scaled = real.op == Elementwise("multiply") and np.prod(real.inputs[1].shape) == 1
         if (
             not is_scaled
@@ -184,7 +184,8 @@ class Products:
             return self._on_grids(layer, np.ones(1), np.zeros(1), fields)
         assert isinstance(workload, Conv2D | Dense)
         whole, scales = whole_weights(layer.inputs[1])
-        sums = self._product(workload, *found, whole, 0, np.ones(len(whole)), fields)
+        data = algebra.reshape(found[0], workload.shape)
+        sums = self._product(workload, data, found[1], whole, 0, np.ones(len(whole)), fields)
         axis, scale = workload.outputs[0].channel_axis or 0, algebra.reshape(real.inputs[1], [1])
         scale = algebra.elementwise("multiply", scale, constant(scales.astype("float32")))
         return algebra.elementwise("multiply", sums, algebra.along(scale, axis, len(sums.shape)))

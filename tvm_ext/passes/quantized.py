@@ -1,12 +1,13 @@
 """Turns dequantize, layer, quantize into an integer layer. What does not match stays in float32."""
 
 import contextlib
+import math
 from dataclasses import replace
 
 from tvm.target import Target
 
 from tvm_ext import targets
-from tvm_ext.passes import graph, select
+from tvm_ext.passes import algebra, graph, narrow_weights, select
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.graph import (
     Anchor,
@@ -20,6 +21,7 @@ from tvm_ext.passes.graph import (
 )
 from tvm_ext.passes.integer_products import Declined, Output, Products
 from tvm_ext.passes.requantizing import Requantizer
+from tvm_ext.workloads.extreme import Extreme
 from tvm_ext.workloads.quantized import BYTES
 
 
@@ -45,11 +47,15 @@ def join(roots: list[Value], anchors: Anchors, target: Target) -> dict[str, str]
     for value in graph.in_order(roots):
         if Products.is_product(value) and value not in products.kept:
             try:
-                _replace(value, products.real(value), users)
+                _replace(value, _to_floats(value, products), users)
             except Declined as reason:
                 why[value.anchor.name] = str(reason)
         elif value.dtype == "int32" and value.array is None:
             _join_integer_product(value, products, users)
+        elif (
+            kind := next((it for it in ("min", "max") if called(value, it)), "")
+        ) and value.dtype == "float32":
+            _join_extreme(kind, value, products, users)
     why |= {each.anchor.name: "it is pinned or overridden" for each in products.kept}
     return {name: why.get(name, "its result is not quantized") for name in _on_quantized(roots)}
 
@@ -60,6 +66,24 @@ def explain(roots: list[Value], why: dict[str, str]) -> None:
         if reason := next((why[it] for it in (anchor.name, *anchor.absorbed) if it in why), None):
             reason = f"{anchor.chosen.reason}; in float32: {reason}"
             anchor.choice = replace(anchor.chosen, reason=reason)
+
+
+def _to_floats(layer: Value, products: Products) -> Value:
+    """A product with a float32 result: of bytes, or else of floats and narrow weights."""
+    try:
+        return products.real(layer)
+    except Declined:
+        if narrow := narrow_weights.layer_of(layer, products):
+            return narrow
+        raise
+
+
+def _join_extreme(kind: str, value: Value, products: Products, users: Users) -> None:
+    """Dynamic quantization takes the range of whole tensors."""
+    (data,) = value.inputs
+    if math.prod(value.shape) == 1 < math.prod(data.shape):
+        extreme = products.layer(Extreme(kind, data.shape), data)
+        _replace(value, algebra.reshape(extreme, value.shape), users)
 
 
 def _join_integer_product(value: Value, products: Products, users: Users) -> None:

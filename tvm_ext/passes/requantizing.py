@@ -140,6 +140,7 @@ class Requantizer:
                 return self._binary(name, value, out)
         if isinstance(layer, Pool2D | Resize) and _on_bytes(layer).picks:
             data, grid = self.source(value)
+            self._tables.grids[data].append(grid)
             return self._mapped(data, out.round(tables.reals(grid)), out)
         if isinstance(layer, Pool2D | Resize):
             return self._mixed(layer, first, out)

@@ -1,5 +1,6 @@
 """Evaluates functions of one 8-bit tensor on all of its 256 values."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,7 +29,7 @@ _OPAQUE: dict[str, Callable[..., np.ndarray]] = {
     },
 }
 #: The kernels that `ops.arithmetic` writes, by their names.
-_KERNELS: dict[str, Callable[..., np.ndarray]] = {"log1p": np.log1p, "expm1": np.expm1}
+_KERNELS = re.compile(r"(log1p|expm1)\d*")
 #: The most operators between the bytes and a result.
 _DEEPEST = 64
 
@@ -57,8 +58,12 @@ def _function(value: Value) -> tuple[Callable[..., np.ndarray], list[Value]] | N
         case Anchor(workload=Relu() as relu):
             return relu.reference, value.inputs
         case Opaque(binding) if op_name(binding.value) == "relax.call_tir":
-            known = _KERNELS.get(binding.value.args[0].name_hint.rstrip("0123456789"))
-            return (known, value.inputs) if known and len(value.inputs) == 1 else None
+            kernel = _KERNELS.fullmatch(binding.value.args[0].name_hint)
+            return (
+                (getattr(np, kernel[1]), value.inputs)
+                if kernel and len(value.inputs) == 1
+                else None
+            )
         case Opaque(binding, _, arguments):
             known = _OPAQUE.get(op_name(binding.value).removeprefix("relax."))
             return (known, list(arguments)) if known else None

@@ -110,7 +110,10 @@ class _Walk:
     ) -> Quantization | None:
         tensor = self._graph.Tensors(proto.Inputs(at))
         if schema.tensor_dtype(tensor) not in ("int32", "int64") or name == "DEQUANTIZE":
-            return schema.quantization(tensor)
+            found = schema.quantization(tensor)
+            # With one scale, the integers are in the order of their reals.
+            is_ordered = found and found.scale.size == 1 and name in ("ARG_MAX", "ARG_MIN")
+            return None if is_ordered else found
         # A wide integer is a shape or an axis, unless it is a bias. That has the scale of the
         # products that it is added to, whatever its own parameters say.
         factors = tflite_ops.BIASES.get(name, {}).get(at, ())

@@ -22,6 +22,7 @@ def load(path: Path) -> torch.export.ExportedProgram:
     _check(path)
     try:
         import torch
+        import torch.ao.quantization.fx._decomposed  # Defines the quantize operators.
     except ImportError as error:
         raise Error(
             f"Reading {path} needs PyTorch.", "Install it with: pip install 'tvm_ext[torch]'"

@@ -33,7 +33,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def folded(nodes: Iterable[fx.Node], weights: Collection[str]) -> set[fx.Node]:
-    """The nodes whose values follow from the `weights` alone."""
+    """The nodes whose values follow from the `weights` alone. Quantized ones stay integers."""
     found: set[fx.Node] = set()
     for node in nodes:
         tags = getattr(node.target, "tags", None)
@@ -41,6 +41,7 @@ def folded(nodes: Iterable[fx.Node], weights: Collection[str]) -> set[fx.Node]:
         computes = (
             is_pure and not node.target._schema.is_mutable
         ) or node.target is operator.getitem
+        computes = computes and "decomposed.dequantize_per_" not in str(node.target)
         if node.name in weights or (computes and found.issuperset(node.all_input_nodes)):
             found.add(node)
     return found

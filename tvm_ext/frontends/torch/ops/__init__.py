@@ -6,13 +6,21 @@ from collections.abc import Collection
 import torch
 from torch.export import ExportedProgram
 
-from tvm_ext.frontends.torch.ops import elementwise, movement, recurrent, reductions, windows
+from tvm_ext.frontends.torch.ops import (
+    elementwise,
+    movement,
+    quantized,
+    recurrent,
+    reductions,
+    windows,
+)
 from tvm_ext.frontends.torch.ops.call import Rule
 from tvm_ext.support.errors import Error
 
 RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **movement.RULES,
+    **quantized.RULES,
     **recurrent.RULES,
     **reductions.RULES,
     **windows.RULES,
