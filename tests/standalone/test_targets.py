@@ -230,3 +230,25 @@ def test_this_cpu_runs_the_widest_build_that_it_can(tmp_path):
     command = lambda files: ["./example", *files]  # noqa: E731
     outputs, _ = standalone.through_files(command, tmp_path, FEED.values(), expected())
     assert outputs[0].any() == ("avx512vl" not in probe.flags(probe.host_cpuinfo()))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("triple", "library", "instruction"),
+    [
+        ("x86_64-linux-musl", "libnet.so", "mulps"),
+        ("x86_64-linux-android", "libnet.so", "mulps"),
+        ("x86_64-apple-darwin", "libnet.dylib", "mulps"),
+        ("x86_64-w64-mingw32", "net.dll", "mulps"),
+        ("aarch64-none-linux-android", "libnet.so", "fmla"),
+        ("armv7a-linux-androideabi", "libnet.so", r"vmla.f32\tq"),
+        ("armv7l-linux-gnueabihf", "libnet.so", r"vm(ul|la).f32"),
+        ("thumbv7em-none-eabi", "libnet.a", r"vmul.f32"),
+        ("wasm32-wasi", "net.wasm", "f32x4.mul"),
+    ],
+)
+def test_a_triple_alone_will_do(triple, library, instruction, tmp_path):
+    target = {"kind": "llvm", "mtriple": triple}
+    deploy.export_standalone(standalone.model(), tmp_path / "net", target=target)
+    assert (tmp_path / "net" / library).is_file()
+    assert re.search(instruction, llvm("llvm-objdump", "-d", tmp_path / "net/libnet.a"))

@@ -76,7 +76,7 @@ def _entry(symbol: str, func: tirx.PrimFunc, target: Target) -> bytes | None:
         text = llvm_ir.freestanding(built.inspect_source("ll"))
         if llvm_ir.calls_runtime(text):
             return None
-        if targets.host_arch(target) == "armv7":
+        if targets.host_arch(target) == "armv7" and "neon" in targets.required_features(target):
             text = vmla.selected(text)
         source, output, log = (Path(name, f"kernel.{kind}") for kind in ("ll", "o", "log"))
         source.write_text(text)

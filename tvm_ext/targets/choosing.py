@@ -32,6 +32,12 @@ _EXTENSIONS = {
     "thumbv7em": ["-fp64"],
     "wasm32": ["+simd128"],
 }
+#: What a triple alone stands for, where LLVM's own choice would have no vectors or no FPU.
+_USUAL: dict[str, dict[str, Any]] = {
+    "armv7a-": {"mattr": _EXTENSIONS["armv7"]},
+    "thumbv7em-": {"mcpu": "cortex-m4"},
+    "wasm32-": {"mattr": _EXTENSIONS["wasm32"]},
+}
 
 TargetSpec: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Target | Cpu | Gpu
 
@@ -197,6 +203,8 @@ def _from_config(config: dict[str, Any]) -> Target:
     if config.get("kind") == "llvm" and "eabi" in triple:
         # TVM would pass floats in the FPU's registers, whatever the triple says.
         config = {"mfloat-abi": "hard" if triple.endswith("hf") else "soft"} | config
+    if config.get("kind") == "llvm" and not {"mcpu", "mattr"} & config.keys():
+        config = next((x for start, x in _USUAL.items() if triple.startswith(start)), {}) | config
     if config.get("kind") == "llvm" and "mcpu" in config:
         # LLVM would only log an unknown CPU, and then build for a generic one.
         triple = triple or str(codegen.llvm_get_system_triple())
