@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import onnx
     import torch
 
-#: A path, a built-in model's name, or a model in memory.
+#: A path, a built-in model's name, or a model in memory. TensorFlow's are taken too.
 Source: TypeAlias = (
     "files.PathLike | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram"
 )
@@ -32,16 +32,25 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def import_model(
-    model: Source, shapes: Shapes | None = None, *, example_inputs: object = None
+    model: Source,
+    shapes: Shapes | None = None,
+    *,
+    example_inputs: object = None,
+    output_names: Sequence[str] | None = None,
+    signature: str | None = None,
+    prototxt: files.PathLike | None = None,
 ) -> tvm.IRModule:
-    """An ONNX, TFLite or PyTorch model, or a built-in one, as Relax with its weights bound.
+    """An ONNX, TFLite, PyTorch, TensorFlow, Keras or Caffe model, or a built-in one, as Relax.
 
     `shapes` gives or overrides the shapes of inputs. An `nn.Module` needs `example_inputs`.
+    `output_names` chooses other outputs than the model's own. `signature` is a SavedModel's, and
+    `prototxt` a Caffe model's, if it does not lie beside the weights.
     """
     from tvm_ext import frontends  # It loads ONNX, which an `IRModule` has no need of.
 
     progress.report("Importing the model")
-    return frontends.import_model(model, shapes, example_inputs=example_inputs)
+    reading = frontends.Reading.of(model, output_names, signature, prototxt)
+    return frontends.import_model(model, shapes, example_inputs=example_inputs, reading=reading)
 
 
 def compile(
@@ -52,6 +61,9 @@ def compile(
     *,
     params: Params | None = None,
     example_inputs: object = None,
+    output_names: Sequence[str] | None = None,
+    signature: str | None = None,
+    prototxt: files.PathLike | None = None,
 ) -> Model:
     """Compile whatever `import_model` takes, or an `IRModule` with a function "main".
 
@@ -59,6 +71,16 @@ def compile(
     name, or as the {"main": [...]} that `relax.frontend.detach_params` returns.
     """
     chosen = supported_target(target)
+    if any(each is not None for each in (output_names, signature, prototxt)):
+        model = import_model(
+            model,
+            shapes,
+            example_inputs=example_inputs,
+            output_names=output_names,
+            signature=signature,
+            prototxt=prototxt,
+        )
+        shapes = example_inputs = None
     with applying(records):
         scheduled = schedule(prepare(model, shapes, params, example_inputs), chosen)
     return Model(building.build(scheduled), scheduled.layers, targets.placement(chosen).device)

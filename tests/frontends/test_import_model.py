@@ -1,6 +1,7 @@
 """`import_model`: its contract, files as people have them, and bad input."""
 
 import gc
+import sys
 
 import numpy as np
 import onnx
@@ -92,10 +93,11 @@ def test_truncated_or_missing_external_data(tmp_path):
         ("photo.png", b"\x89PNG\r\n", "not a model"),
         ("lfs.onnx", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("net.PT", b"anything", "pickled PyTorch"),
-        ("frozen.pb", b"\n\x20", r"GraphDef(.|\n)*tf2onnx"),
-        ("saved_model.pb", b"\x08\x01\x12", r"SavedModel(.|\n)*tf2onnx"),
-        ("net.caffemodel", b"\n\x05", r"Caffe(.|\n)*ONNX"),
-        ("net.h5", b"\x89HDF", "Keras"),
+        ("saved_model.pb", b"\x08\x01\x12", r"inner file(.|\n)*folder"),
+        ("renamed.pb", b"\x08\x01\x12", "inner file"),
+        ("model.ckpt.index", b"\0\0", "checkpoint, which has weights but no graph"),
+        ("model.ckpt-9.data-00000-of-00001", b"\0\0", "checkpoint"),
+        ("net.caffemodel", b"\n\x05", "needs its .prototxt"),
     ],
 )
 def test_bad_file(tmp_path, name, content, message):
@@ -109,8 +111,13 @@ def test_bad_file(tmp_path, name, content, message):
 def test_folders_and_other_objects(tmp_path):
     with pytest.raises(Error, match="a folder"):
         import_model(tmp_path)
+    (tmp_path / "checkpoint").touch()
+    (tmp_path / "net.ckpt.index").touch()
+    for path in (tmp_path, tmp_path / "net.ckpt"):
+        with pytest.raises(Error, match="checkpoint, which has weights but no graph"):
+            import_model(path)
     (tmp_path / "saved_model.pb").touch()
-    with pytest.raises(Error, match="SavedModel"):
+    with pytest.raises(Error, match=r"saved_model\.pb is empty"):
         import_model(tmp_path)
     with pytest.raises(Error, match="Cannot import a list"):
         import_model([])
@@ -215,3 +222,13 @@ def test_parse_input_shapes():
 def test_bad_input_shapes_text(text):
     with pytest.raises(Error, match="--input-shapes"):
         parse_input_shapes(text)
+
+
+def test_without_tensorflow_the_message_says_how_to_install_it(tmp_path, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("tvm_ext.frontends.tensorflow")]:
+        monkeypatch.delitem(sys.modules, name)
+    for name in ("keras", "tensorflow"):
+        monkeypatch.setitem(sys.modules, name, None)
+    (tmp_path / "net.pb").write_bytes(b"\n\x20")
+    with pytest.raises(Error, match=r"pip install 'tvm_ext\[tensorflow\]'"):
+        import_model(tmp_path / "net.pb")

@@ -4,19 +4,18 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from importlib import import_module
-from pathlib import Path
+from importlib import import_module, util
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tvm_ext.frontends import importing
-from tvm_ext.frontends.shapes import Shapes
-from tvm_ext.support.errors import Error, gist
+from tvm_ext.frontends.importing import Loaded
+from tvm_ext.support.errors import Error, gist, notice
 
 if TYPE_CHECKING:
     import onnx
+    import tflite
     import torch
 
 Arrays = Sequence[np.ndarray]
@@ -26,12 +25,14 @@ class Reference:
     """`source` is what we import, so that its tensors have the keys that `tensors` takes."""
 
     name: str
-    source: Any
-    #: Whether the input shapes are still to be applied to `source`.
-    takes_shapes = True
+    source: Loaded
     #: Whether rounding to integers makes the runtime's own kernel sets disagree.
     is_quantized = False
     examples: Arrays = ()
+
+    def has(self, key: str | int) -> bool:
+        """Whether `tensors` takes that key."""
+        return True
 
     def outputs(self, inputs: Arrays, plain: bool = False) -> list[np.ndarray]:
         """With `plain`, from the runtime's other set of kernels."""
@@ -72,9 +73,10 @@ def _installed(module: str, package: str) -> ModuleType:
 class OnnxRuntime(Reference):
     name = "ONNX Runtime"
 
-    def __init__(self, model: "onnx.ModelProto") -> None:
+    def __init__(self, source: Loaded, model: "onnx.ModelProto") -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        self.source, self._runtime = model, _installed("onnxruntime", "onnxruntime")
+        self.source, self._model = source, model
+        self._runtime = _installed("onnxruntime", "onnxruntime")
         self._runtime.disable_telemetry_events()
         rounding = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm")
         self.is_quantized = any(node.op_type.startswith(rounding) for node in model.graph.node)
@@ -82,8 +84,8 @@ class OnnxRuntime(Reference):
     def _run(
         self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
     ) -> list[np.ndarray]:
-        model = type(self.source)()
-        model.CopyFrom(self.source)
+        model = type(self._model)()
+        model.CopyFrom(self._model)
         graph, outputs = model.graph, [put.name for put in model.graph.output]
         # The given shapes may replace declared ones.
         del graph.value_info[:], graph.output[:]
@@ -108,11 +110,10 @@ class OnnxRuntime(Reference):
 class LiteRT(Reference):
     name = "LiteRT"
 
-    def __init__(self, path: Path) -> None:
-        from tvm_ext.frontends.tflite import model as tflite_model
+    def __init__(self, source: Loaded, model: "tflite.Model") -> None:
         from tvm_ext.frontends.tflite.ops.operator import is_quantized
 
-        self.source, graph = path, tflite_model.load(path).Subgraphs(0)
+        self.source, self._content, graph = source, bytes(model._tab.Bytes), model.Subgraphs(0)
         self._runtime = _installed("ai_edge_litert.interpreter", "ai-edge-litert")
         self.is_quantized = any(
             is_quantized(graph.Tensors(at)) for at in range(graph.TensorsLength())
@@ -121,7 +122,7 @@ class LiteRT(Reference):
     def _run(
         self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
     ) -> list[np.ndarray]:
-        content = self.source.read_bytes()
+        content = self._content
         if keys:
             model = import_module("ai_edge_litert.schema_py_generated").ModelT.InitFromPackedBuf(
                 content
@@ -149,14 +150,8 @@ class PyTorch(Reference):
     """The outputs are the module's own; the tensors within are those of its decomposed program."""
 
     name = "PyTorch"
-    takes_shapes = False
 
-    def __init__(
-        self,
-        model: "torch.nn.Module | torch.export.ExportedProgram",
-        shapes: Shapes,
-        example_inputs: object,
-    ) -> None:
+    def __init__(self, source: Loaded) -> None:
         import torch
 
         from tvm_ext.frontends.torch import model as torch_model
@@ -164,9 +159,10 @@ class PyTorch(Reference):
         from tvm_ext.frontends.torch.walk import to_numpy
 
         self._torch, self._to_numpy = torch, to_numpy
+        _, model, shapes, example_inputs = source
         program = torch_model.exported(model, shapes, example_inputs)
         with self._blamed(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-            self.source = torch_ops.decomposed(program)
+            self.source = Loaded("torch", torch_ops.decomposed(program), {})
         called = (str(node.target) for node in program.graph.nodes)
         self.is_quantized = any(name.startswith("quantized_decomposed.quant") for name in called)
         self._module = model if isinstance(model, torch.nn.Module) else program.module()
@@ -179,7 +175,7 @@ class PyTorch(Reference):
     def _run(
         self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
     ) -> list[np.ndarray]:
-        torch, program = self._torch, self.source
+        torch, program = self._torch, self.source.model
         tensors = [torch.from_numpy(array.copy()) for array in inputs]
         with torch.no_grad():
             if keys:
@@ -201,9 +197,67 @@ class PyTorch(Reference):
         ]
 
 
-def of(model: Any, shapes: Shapes, example_inputs: object) -> Reference:
-    """The reference for whatever `import_model` takes."""
-    kind, loaded = importing.load(model, shapes, example_inputs)
-    if kind == "torch":
-        return PyTorch(loaded, shapes, example_inputs)
-    return OnnxRuntime(loaded) if kind == "onnx" else LiteRT(Path(model))
+class TensorFlow(Reference):
+    """The outputs are TensorFlow's; the tensors within are LiteRT's, of the converted model."""
+
+    name = "TensorFlow"
+
+    def __init__(self, source: Loaded) -> None:
+        self.source = source
+
+    def has(self, key: str | int) -> bool:
+        return util.find_spec("ai_edge_litert") is not None
+
+    def _run(
+        self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
+    ) -> list[np.ndarray]:
+        if keys:
+            return LiteRT(self.source, self.source.model.flatbuffer).tensors(inputs, keys, plain)
+        return list(self.source.model.run(inputs))
+
+
+class OpenCV(Reference):
+    """It gets only the layers that we kept, since it cannot read a net for training."""
+
+    name = "OpenCV"
+
+    def __init__(self, source: Loaded) -> None:
+        package = "'opencv-python-headless<5'"
+        self.source, self._dnn = source, _installed("cv2", package).dnn
+        if not hasattr(self._dnn, "readNetFromCaffe"):
+            raise Error("This OpenCV does not read Caffe.", f"Run: pip install {package}")
+
+    def has(self, key: str | int) -> bool:
+        return key in self.source.model.tops
+
+    def _run(
+        self, inputs: Arrays, keys: Sequence[str | int] | None, plain: bool
+    ) -> list[np.ndarray]:
+        model = self.source.model
+        given = dict(zip(model.net.inputs, inputs, strict=True))
+        text = model.net.text({name: x.shape for name, x in given.items()})
+        net = self._dnn.readNetFromCaffe(
+            np.frombuffer(text.encode(), "uint8"), np.fromfile(model.weights, "uint8")
+        )
+        net.enableFusion(False)
+        net.enableWinograd(False)
+        for name, array in given.items():
+            net.setInput(array, name)
+        tops = [model.tops[key] for key in keys or (each.name for each in model.proto.graph.output)]
+        layers = net.forwardAndRetrieve([top.layer for top in tops])
+        return [each[top.number].reshape(top.shape) for each, top in zip(layers, tops, strict=True)]
+
+
+def of(source: Loaded) -> Reference:
+    """The reference for a model that `importing.load` gave."""
+    match source.framework:
+        case "caffe" if lacking := {"Bias", "LSTM"} & {x.kind for x in source.model.net.layers}:
+            notice(f"OpenCV lacks Caffe's {min(lacking)}, so ONNX Runtime runs our translation.")
+            return OnnxRuntime(source, source.model.proto)
+        case "caffe":
+            return OpenCV(source)
+        case "onnx":
+            return OnnxRuntime(source, source.model)
+        case "tflite":
+            return LiteRT(source, source.model)
+    return PyTorch(source) if source.framework == "torch" else TensorFlow(source)

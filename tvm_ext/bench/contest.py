@@ -39,8 +39,9 @@ class Contest:
 
     @property
     def format(self) -> str:
-        """ "onnx" for a built-in model, and otherwise the file's extension."""
-        return "onnx" if self.is_builtin else Path(self.source).suffix.lower().lstrip(".")
+        """The file's extension; but "onnx" for a built-in model, and for Caffe's translation."""
+        suffix = Path(self.source).suffix.lower().lstrip(".")
+        return "onnx" if self.is_builtin or suffix in ("caffemodel", "prototxt") else suffix
 
     def local_target(self, threads: int | None) -> Target:
         """The target on this machine."""

@@ -11,7 +11,7 @@ from tvm.target import Target
 from tvm_ext.accuracy import references
 from tvm_ext.accuracy.bounds import Judge, Verdict, dtypes, relative_error
 from tvm_ext.bench.contest import Contest, Entry
-from tvm_ext.frontends.shapes import checked
+from tvm_ext.frontends import importing
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error, notice
@@ -40,7 +40,7 @@ class Examiner:
         if not rounds and contest.format != "tflite":
             return cls(Judge.of(mod, target, is_quantized=False), names)
         try:
-            reference = references.of(contest.source, checked(contest.shapes), None)
+            reference = references.of(importing.load(contest.source, contest.shapes))
             judge = Judge.of(mod, target, reference.is_quantized)
             if not judge.is_quantized:
                 return cls(judge, names)

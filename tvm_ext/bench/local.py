@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 import onnx
 
-from tvm_ext import api, targets, zoo
+from tvm_ext import api, targets
 from tvm_ext.bench.contest import (
     NO_LIBS,
     OURS,
@@ -24,6 +24,7 @@ from tvm_ext.bench.contest import (
 )
 from tvm_ext.bench.contestants import CONTESTANTS, Job
 from tvm_ext.bench.examiner import Examiner
+from tvm_ext.frontends import importing
 from tvm_ext.hardware import probe
 from tvm_ext.records import store
 from tvm_ext.runtime import arrays
@@ -109,10 +110,13 @@ def _rivals(against: Sequence[str] | None, file_format: str) -> list[str]:
 
 def _file_for_peers(contest: Contest, signature: Signature, folder: Path) -> Path:
     """An ONNX model gets the fixed shapes and constant weights that we compile it with."""
-    if contest.format != "onnx":
+    if contest.format not in ("onnx", "tflite"):
         return Path(contest.source).resolve()
-    source = contest.source
-    model = zoo.build(source, contest.shapes) if contest.is_builtin else onnx.load(source)
+    framework, model, *_ = importing.load(contest.source, contest.shapes)
+    if framework == "tflite":  # It may have been cut.
+        (folder / "model.tflite").write_bytes(model._tab.Bytes)
+        return folder / "model.tflite"
+    model = model.proto if framework == "caffe" else model
     graph, shapes = model.graph, {port.name: port.shape or () for port in signature.inputs}
     model.ir_version = max(model.ir_version, 4)  # earlier ones list weights among the inputs
     for declared in list(graph.input):

@@ -12,8 +12,7 @@ from tvm_ext.accuracy import references
 from tvm_ext.accuracy.bounds import Judge
 from tvm_ext.checking import locating
 from tvm_ext.checking.verdicts import Report
-from tvm_ext.frontends import provenance
-from tvm_ext.frontends.shapes import checked
+from tvm_ext.frontends import Reading, importing, provenance
 from tvm_ext.runtime import arrays
 from tvm_ext.runtime.model import Model
 from tvm_ext.runtime.signature import Signature
@@ -34,8 +33,11 @@ def check(
     inputs: Inputs | None = None,
     example_inputs: Any = None,
     board: "Session | None" = None,
+    output_names: Sequence[str] | None = None,
+    signature: str | None = None,
+    prototxt: Path | str | None = None,
 ) -> Report:
-    """Compile `model` as `compile` would, and compare it with ONNX Runtime, LiteRT or PyTorch.
+    """Compile `model` as `compile` would, and compare it with its format's own runtime.
 
     `inputs` are as for `Model.run`, or the path of an .npz or .npy file; by default they are
     seeded. With `board`, the model is compiled for that board and runs on it.
@@ -46,11 +48,13 @@ def check(
         from tvm_ext.boards.choice import target_for
 
         chosen = target_for(board, target)
+    reading = Reading.of(model, output_names, signature, prototxt)
+    progress.report("Importing the model")
     with provenance.recording() as tensors:
-        reference = references.of(model, checked(shapes), example_inputs)
-        mod = api.import_model(reference.source, shapes if reference.takes_shapes else None)
-    signature = Signature.of(mod["main"])
-    given = _inputs(inputs, signature, reference.examples)
+        reference = references.of(importing.load(model, shapes, example_inputs, reading))
+        mod = importing.import_model(reference.source)
+    ports = Signature.of(mod["main"])
+    given = _inputs(inputs, ports, reference.examples)
     judge = Judge.of(mod, chosen, reference.is_quantized)
     progress.report(f"Running {reference.name}")
     expected = [reference.outputs(given, plain) for plain in judge.kernel_sets]
@@ -64,7 +68,7 @@ def check(
         return compiled, loaded.run(*given)
 
     with api.applying(records):
-        results = zip(signature.outputs, run(mod)[1], *expected, strict=True)
+        results = zip(ports.outputs, run(mod)[1], *expected, strict=True)
         verdicts = [judge(port.name, *each) for port, *each in results]
         agrees = all(verdict.ok for verdict in verdicts)
         first = (

@@ -18,7 +18,7 @@ from tvm_ext.frontends.provenance import Tensor
 from tvm_ext.passes import graph, survey
 from tvm_ext.runtime.model import Model
 from tvm_ext.support import progress
-from tvm_ext.support.relax_utils import returning
+from tvm_ext.support.relax_utils import bindings, returning
 
 
 def first(
@@ -32,7 +32,7 @@ def first(
 ) -> Difference | None:
     progress.report("Looking for the first layer that differs")
     stored = _stored(mod, target)
-    probes = [each for each in tensors if each.variable in stored]
+    probes = [each for each in tensors if each.variable in stored and reference.has(each.key)]
     if not probes:
         return None
 
@@ -65,6 +65,10 @@ def _stored(mod: tvm.IRModule, target: Target) -> dict[str, graph.Value]:
             is_plain = value.is_tensor and value.dtype != "bfloat16"
             if isinstance(var, relax.Var) and var.name in always and value in computed and is_plain:
                 found[var.name] = value
+    # An output that only renames a variable has taken its place.
+    for each in bindings(mod["main"]):
+        if isinstance(each.value, relax.Var) and each.var.name in found:
+            found.setdefault(each.value.name, found[each.var.name])
     return found
 
 

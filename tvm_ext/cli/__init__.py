@@ -20,6 +20,7 @@ from tvm_ext.cli import (
     export,
     models,
     overwriting,
+    reading,
     terminal,
     tune,
 )
@@ -34,14 +35,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("check")(check.check)
-app.command("compile")(models.compile_command)
-app.command("run")(models.run)
-app.command("explain")(models.explain)
-app.command("tune")(tune.tune)
+app.command("check")(reading.with_flags(check.check))
+app.command("compile")(reading.with_flags(models.compile_command))
+app.command("run")(reading.with_flags(models.run))
+app.command("explain")(reading.with_flags(models.explain))
+app.command("tune")(reading.with_flags(tune.tune))
 app.command("records")(tune.records)
-app.command("bench")(bench.bench)
-app.command("export")(export.export)
+app.command("bench")(reading.with_flags(bench.bench))
+app.command("export")(reading.with_flags(export.export))
 app.command("cache")(cache.cache)
 app.command("doctor")(doctor.doctor)
 app.add_typer(board.app, name="board")

@@ -24,7 +24,7 @@ def check(
     on_host: options.OnHost = None,
     strict: options.Strict = False,
 ) -> None:
-    """Compare a model's outputs with those of ONNX Runtime, LiteRT or PyTorch."""
+    """Compare a model's outputs with those of its format's own runtime."""
     from tvm_ext import checking
 
     if saved.is_library(source):

@@ -25,7 +25,7 @@ _WithAvx512 = Annotated[
 
 
 def export(
-    model: Annotated[Path, typer.Argument(help="A model to compile, or a compiled .so.")],
+    model: Annotated[str, typer.Argument(help="A model to compile, or a compiled .so.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to make.")],
     target: Annotated[str | None, typer.Option(help="What to compile for. Default: host.")] = None,
     standalone: _Standalone = False,
@@ -65,7 +65,7 @@ def export(
         )
         print(f"Wrote {output}. Its README.md says how to use it.")
         return
-    if model.suffix != ".so":
+    if Path(model).suffix != ".so":
         chosen = options.resolved(target, **settings)
         check_served(targets.as_json(chosen), targets.host_arch(chosen))
         deploy.export(api.compile(model, chosen, shapes, tuning_records), output)

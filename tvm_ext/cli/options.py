@@ -23,7 +23,8 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="An .onnx, .tflite or .pt2 file, or a built-in model such as resnet18 or vit.",
+        help="An .onnx, .tflite, .pt2, .pb, .keras, .h5 or .caffemodel file, a SavedModel, "
+        "or a built-in model such as resnet18 or vit.",
     ),
 ]
 Target = Annotated[

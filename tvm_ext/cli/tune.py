@@ -100,6 +100,7 @@ def tune(
     command += ["--libs", libs, *["--tf32"] * tf32] if libs else []
     command += ["--device", device] if device else []
     command += ["--input-shapes", input_shapes] if input_shapes else []
+    command += source.reading.flags() if hasattr(source, "reading") else []
     command += [word for each in plugin or () for word in ("--plugin", each)]
     command += ["--no-winograd"] * (not winograd) + ["--tuning-records", str(output)]
     print(f"Compile with: {shlex.join(command)}")

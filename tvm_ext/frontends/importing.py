@@ -1,9 +1,10 @@
 """`import_model`: picks the frontend, and gives every module the same outward form."""
 
+import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from tvm import relax
 
 from tvm_ext import zoo
 from tvm_ext.frontends import formats, port_scales
+from tvm_ext.frontends.reading import Reading
 from tvm_ext.frontends.shapes import Shapes, checked
 from tvm_ext.support import forking
 from tvm_ext.support.errors import Error, gist
@@ -30,27 +32,36 @@ class Imported(NamedTuple):
     scales: Mapping[str, port_scales.Scale] = MappingProxyType({})
 
 
+class Loaded(NamedTuple):
+    """A model in the terms of its `framework`: onnx, tflite, torch, tensorflow or caffe.
+
+    `import_model` takes one in place of a model.
+    """
+
+    framework: str
+    model: Any
+    #: What is still to be applied to it.
+    shapes: Shapes
+    example_inputs: Any = None
+
+
 def import_model(
-    model: Any, shapes: Shapes | str | None = None, *, example_inputs: Any = None
+    model: Any,
+    shapes: Shapes | str | None = None,
+    *,
+    example_inputs: Any = None,
+    reading: Reading | None = None,
 ) -> tvm.IRModule:
     """A model as a Relax module with static shapes, whose weights are constants.
 
-    `model` is the path of an .onnx, .tflite or .pt2 file, the name of a built-in model, an
-    `onnx.ModelProto`, an `ExportedProgram`, or an `nn.Module` with `example_inputs` or `shapes`.
     `shapes` maps input names to shapes. The function `main` lists the model's names in its
     attributes "tvm_ext.input_names" and "tvm_ext.output_names".
     """
-    try:
-        with _one_at_a_time.value:
-            module, inputs, outputs, scales = _dispatch(model, checked(shapes), example_inputs)
-    except Error:
-        raise
-    except Exception as error:  # A malformed model can fail anywhere in TVM's frontends.
-        label = model if isinstance(model, str | os.PathLike) else "the model"
-        raise Error(
-            f"Cannot import {label}: {gist(error)}",
-            "Check that it runs in the framework that it came from.",
-        ) from error
+    loaded = model if isinstance(model, Loaded) else load(model, shapes, example_inputs, reading)
+    examples = [loaded.example_inputs] if loaded.framework == "torch" else []
+    with _importing(model):
+        frontend = _frontend(f"{loaded.framework}.model")
+        module, inputs, outputs, scales = frontend.convert(loaded.model, loaded.shapes, *examples)
     names = {"tvm_ext.input_names": list(inputs), "tvm_ext.output_names": list(outputs)}
     # The TFLite frontend lists its constants under "params" although they are already bound.
     module["main"] = (
@@ -61,31 +72,78 @@ def import_model(
     return module
 
 
-def load(model: Any, shapes: Shapes, example_inputs: Any) -> tuple[str, Any]:
-    """The model's framework, one of "onnx", "tflite" and "torch", and the model in its terms."""
-    if _is_a(model, "torch.nn", "Module") or _is_a(model, "torch.export", "ExportedProgram"):
-        return "torch", model
-    if example_inputs is not None:
-        raise Error("example_inputs is only for a PyTorch module.", "Give shapes instead.")
-    if zoo.is_builtin(model):
-        model = zoo.build(str(model), shapes)
-    if _is_a(model, "onnx", "ModelProto"):
-        return "onnx", model
-    if not isinstance(model, str | os.PathLike):
+def load(
+    model: Any,
+    shapes: Shapes | str | None,
+    example_inputs: Any = None,
+    reading: Reading | None = None,
+) -> Loaded:
+    """The first half of `import_model`."""
+    with _importing(model):
+        return _load(model, checked(shapes), example_inputs, reading or Reading.of(model))
+
+
+@contextlib.contextmanager
+def _importing(model: object) -> Iterator[None]:
+    try:
+        with _one_at_a_time.value:
+            yield
+    except Error:
+        raise
+    except Exception as error:  # A malformed model can fail anywhere in TVM's frontends.
+        label = model if isinstance(model, str | os.PathLike) else "the model"
         raise Error(
-            f"Cannot import a {type(model).__name__} as a model.",
-            "Give a path, a built-in name, an onnx.ModelProto, an nn.Module or an ExportedProgram.",
+            f"Cannot import {label}: {gist(error)}",
+            "Check that it runs in the framework that it came from.",
+        ) from error
+
+
+def _kind(model: object) -> str:
+    """What `formats.detect` says of a path, or else the framework of an object."""
+    if isinstance(model, str | os.PathLike):
+        return formats.detect(Path(model))
+    if _is_a(model, "onnx", "ModelProto"):
+        return "onnx"
+    if _is_a(model, "torch.nn", "Module") or _is_a(model, "torch.export", "ExportedProgram"):
+        return "torch"
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    if packages & {"keras", "tensorflow"}:
+        return "tensorflow"
+    raise Error(
+        f"Cannot import a {type(model).__name__} as a model.",
+        "Give a path, a built-in name, an onnx.ModelProto, an nn.Module, an ExportedProgram, a "
+        "Keras model or a tf.function.",
+    )
+
+
+def _load(model: Any, shapes: Shapes, example_inputs: Any, reading: Reading) -> Loaded:
+    model = zoo.build(str(model), shapes) if zoo.is_builtin(model) else model
+    kind, is_file = _kind(model), isinstance(model, str | os.PathLike)
+    model = Path(model) if is_file else model
+    if example_inputs is not None and kind not in ("torch", "tensorflow"):
+        raise Error(
+            "example_inputs is only for a PyTorch module or a tf.function.", "Give shapes instead."
         )
-    kind = formats.detect(Path(model))
-    reader = _frontend("torch.pt2_file" if kind == "pt2" else f"{kind}.model")
-    return "torch" if kind == "pt2" else kind, reader.load(Path(model))
-
-
-def _dispatch(model: Any, shapes: Shapes, example_inputs: Any) -> Imported:
-    kind, loaded = load(model, shapes, example_inputs)
-    examples = [example_inputs] if kind == "torch" else []
-    imported: Imported = _frontend(f"{kind}.model").convert(loaded, shapes, *examples)
-    return imported
+    for given, name, owner, label in (
+        (reading.signature, "signature", "saved_model", "a SavedModel"),
+        (reading.prototxt, "prototxt", "caffe", "a Caffe model"),
+    ):
+        if given is not None and kind != owner:
+            raise Error(f"Only {label} has a {name}.", "Leave it out.")
+    if kind == "caffe":
+        return Loaded(kind, _frontend("caffe.model").load(model, shapes, reading), {})
+    if kind in ("tensorflow", "graphdef", "saved_model", "keras"):
+        converted = _frontend("tensorflow.model").load(model, kind, shapes, example_inputs, reading)
+        return Loaded("tensorflow", converted, {})
+    if is_file:
+        model = _frontend("torch.pt2_file" if kind == "pt2" else f"{kind}.model").load(model)
+    kind = "torch" if kind == "pt2" else kind
+    if not reading.output_names:
+        return Loaded(kind, model, shapes, example_inputs)
+    cut = _frontend(f"{kind}.cutting").cut
+    if kind == "torch":
+        return Loaded(kind, cut(model, shapes, example_inputs, reading), {})
+    return Loaded(kind, cut(model, reading), shapes)
 
 
 def _frontend(name: str) -> ModuleType:

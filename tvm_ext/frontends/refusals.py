@@ -30,7 +30,8 @@ def refuse_unsupported(nodes_by_op: Mapping[str, list[str]]) -> None:
     )
     raise Unsupported(
         f"The model uses unsupported operators: {listed}.",
-        "Export it without them, or cut it before these nodes.",
+        "Export it without them, or cut it before these nodes with --output-names (in Python, "
+        "output_names=).",
     )
 
 

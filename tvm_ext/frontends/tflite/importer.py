@@ -3,8 +3,9 @@
 The patches are on the converter's class, which covers a `from_tflite` that was imported earlier.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -17,8 +18,10 @@ from tvm import relax
 from tvm_ext._tvm import patching
 from tvm_ext._tvm.builders import close_on_failure
 from tvm_ext.frontends import limits, provenance, refusals
+from tvm_ext.frontends.tflite import loops
 from tvm_ext.frontends.tflite import ops as tflite_ops
 from tvm_ext.frontends.tflite.ops import operator as schema
+from tvm_ext.frontends.tflite.ops.operator import inputs_of, outputs_of
 from tvm_ext.ops.array import Array, constant
 from tvm_ext.ops.quantization import Quantization
 from tvm_ext.ops.tensors import NotStatic, const, dims, dtype_of, static, value_of
@@ -45,7 +48,9 @@ def _check(stock: object, converter: "OperatorConverter") -> None:
     for at in range(graph.OperatorsLength()):
         proto = graph.Operators(at)
         name = _name(converter, proto)
-        tensors = [graph.Tensors(index) for index in _inputs(proto) + _outputs(proto) if index >= 0]
+        tensors = [
+            graph.Tensors(index) for index in inputs_of(proto) + outputs_of(proto) if index >= 0
+        ]
         if name not in tflite_ops.ACCEPTED:
             missing[name].append(_label(graph, at))
         elif name not in tflite_ops.QUANTIZED and any(map(schema.is_quantized, tensors)):
@@ -74,8 +79,10 @@ class _Walk:
         for name in ("has_expr", "get_expr", "get_tensors", "get_tensor_shape", "get_tensor_value"):
             patching.wrap(converter, name, getattr(self, f"_{name}"))
 
-    def run(self) -> None:
-        for at in range(self._graph.OperatorsLength()):
+    def run(self, wanted: Sequence[int] | None = None) -> None:
+        """Every operator, or those that the tensors `wanted` need."""
+        count = self._graph.OperatorsLength()
+        for at in range(count) if wanted is None else schema.needed(self._graph, wanted):
             proto = self._graph.Operators(at)
             name = _name(self._converter, proto)
             with refusals.converting(self._builder, name, _label(self._graph, at)):
@@ -83,20 +90,20 @@ class _Walk:
                     results = self._on_reals(name, proto)
                 else:
                     results = self._convert(name, proto)
-                for index, result in zip(_outputs(proto), results, strict=False):
+                for index, result in zip(outputs_of(proto), results, strict=False):
                     self._bind(index, result)
 
     def _on_reals(self, name: str, proto: tflite.Operator) -> list[relax.Expr]:
-        used = (index for index in _inputs(proto) + _outputs(proto) if index >= 0)
+        used = (index for index in inputs_of(proto) + outputs_of(proto) if index >= 0)
         schema.check_scales(list(map(self._graph.Tensors, used)))
         self._reals = {}
-        for at, index in enumerate(_inputs(proto)):
+        for at, index in enumerate(inputs_of(proto)):
             parameters = None if index < 0 else self._input_quantization(name, proto, at)
             if parameters is not None:
                 self._reals[index] = parameters.dequantize(Array(self._value(index))).expr
         results = self._convert(name, proto)
         self._reals = None
-        for at, tensor in enumerate(map(self._graph.Tensors, _outputs(proto))):
+        for at, tensor in enumerate(map(self._graph.Tensors, outputs_of(proto))):
             parameters = schema.quantization(tensor)
             if parameters is not None and dtype_of(results[at]) == "float32":
                 parameters = replace(parameters, ties_away=name == "QUANTIZE")
@@ -125,11 +132,17 @@ class _Walk:
     def _convert(self, name: str, proto: tflite.Operator) -> list[relax.Expr]:
         result = None
         if name in tflite_ops.CONVERTERS or name in tflite_ops.FOLDED:
-            inputs = [None if index < 0 else self._value(index) for index in _inputs(proto)]
+            inputs = [None if index < 0 else self._value(index) for index in inputs_of(proto)]
             op = tflite_ops.Operator(self._builder, self._graph, proto, inputs)
             result = None if self._reals and name != "SHAPE" else tflite_ops.fold(name, op)
             if result is None and name in tflite_ops.CONVERTERS:
                 result = tflite_ops.CONVERTERS[name](op)
+        if name == "WHILE":
+            op = tflite_ops.Operator(
+                self._builder, self._graph, proto, [*map(self._value, inputs_of(proto))]
+            )
+            name_of = functools.partial(_name, self._converter)
+            result = loops.convert(op, self._converter.model, name_of, self._inlined)
         if result is None:
             result = self._converter.convert_map[name](op=proto)
         if result is None:
@@ -139,6 +152,20 @@ class _Walk:
             result = [result[at] for at in range(proto.OutputsLength())]
         results = result if isinstance(result, list) else [result]
         return [x.expr if isinstance(x, Array) else self._builder.normalize(x) for x in results]
+
+    def _inlined(
+        self, graph: tflite.SubGraph, inputs: Sequence[Array], wanted: Sequence[int]
+    ) -> list[Array]:
+        """Some tensors of another subgraph, which is converted into this function."""
+        own = self._converter
+        table = type(own.exp_tab)()
+        converter = type(own)(own.model, graph, table, self._builder, own.conversion_state)
+        _check(None, converter)
+        walk = _Walk(converter)
+        for index, each in zip(inputs_of(graph), inputs, strict=True):
+            walk._bind(index, each.expr)
+        walk.run(wanted)
+        return [Array(walk._value(index)) for index in wanted]
 
     def _bind(self, index: int, result: relax.Expr) -> None:
         refusals.check_result(result)
@@ -218,13 +245,5 @@ def _name(converter: "OperatorConverter", proto: tflite.Operator) -> str:
 
 
 def _label(graph: tflite.SubGraph, at: int) -> str:
-    outputs = _outputs(graph.Operators(at))
+    outputs = outputs_of(graph.Operators(at))
     return repr(schema.tensor_name(graph, outputs[0])) if outputs else f"#{at}"
-
-
-def _inputs(proto: tflite.Operator) -> list[int]:
-    return [proto.Inputs(at) for at in range(proto.InputsLength())]
-
-
-def _outputs(proto: tflite.Operator) -> list[int]:
-    return [proto.Outputs(at) for at in range(proto.OutputsLength())]

@@ -10,7 +10,7 @@ from tvm_ext.frontends import formats
 from tvm_ext.frontends.importing import Imported
 from tvm_ext.frontends.port_scales import Scale
 from tvm_ext.frontends.shapes import Declared, Shapes, resolve
-from tvm_ext.frontends.tflite.ops.operator import is_quantized, tensor_name
+from tvm_ext.frontends.tflite.ops.operator import inputs_of, is_quantized, outputs_of, tensor_name
 from tvm_ext.support.errors import Error
 
 
@@ -29,12 +29,11 @@ def load(path: Path) -> tflite.Model:
 
 def convert(model: tflite.Model, shapes: Shapes) -> Imported:
     graph = model.Subgraphs(0)
-    inputs = [graph.Inputs(at) for at in range(graph.InputsLength())]
+    inputs, outputs = inputs_of(graph), outputs_of(graph)
     declared = {tensor_name(graph, index): _declared(graph.Tensors(index)) for index in inputs}
     if len(declared) < len(inputs):
         raise Error("Two of the model's inputs have the same name.", "Export it with unique names.")
     module = from_tflite(model, resolve(declared, shapes))
-    outputs = [graph.Outputs(at) for at in range(graph.OutputsLength())]
     ends = ((tensor_name(graph, at), _scale(graph.Tensors(at))) for at in (*inputs, *outputs))
     scales = {name: scale for name, scale in ends if scale}
     return Imported(module, list(declared), [tensor_name(graph, at) for at in outputs], scales)

@@ -38,7 +38,7 @@ def convert(
         weights = program.state_dict.values()
         limits.check_model(sum(weight.numel() * weight.element_size() for weight in weights))
         module = frontend.from_exported_program(program, unwrap_unit_return_tuple=True)
-    names = _output_names(program)
+    names = output_names(program)
     results = outputs_of(module["main"])
     if not all(isinstance(each.ty, relax.TensorType) for each in results):
         kept = [at for at, each in enumerate(results) if isinstance(each.ty, relax.TensorType)]
@@ -122,7 +122,7 @@ def _inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
     return {name: values[name] for name in names}
 
 
-def _output_names(program: ExportedProgram) -> list[str]:
+def output_names(program: ExportedProgram) -> list[str]:
     """The keys of a returned dict or named tuple; else output_0, output_1 and so on."""
     specs = program.graph_signature.output_specs
     count = sum(spec.kind == OutputKind.USER_OUTPUT for spec in specs)

@@ -83,12 +83,7 @@ class Operator:
 
     def options(self, kind: type) -> Any:
         """The operator's options as a `kind`, or None where the file omits them."""
-        table = self.proto.BuiltinOptions()
-        if table is None:
-            return None
-        options = kind()
-        options.Init(table.Bytes, table.Pos)
-        return options
+        return options_of(self.proto, kind)
 
     def declared_output(self) -> tflite.Tensor:
         return self.graph.Tensors(self.proto.Outputs(0))
@@ -97,6 +92,34 @@ class Operator:
 # Returns an `Array` or an expression, or a list of them. To leave the operator to TVM's own
 # converter, it returns None.
 Converter = Callable[[Operator], Array | relax.Expr | Sequence[Array | relax.Expr] | None]
+
+
+def options_of(proto: tflite.Operator, kind: type) -> Any:
+    table = proto.BuiltinOptions()
+    if table is None:
+        return None
+    options = kind()
+    options.Init(table.Bytes, table.Pos)
+    return options
+
+
+def inputs_of(proto: tflite.Operator | tflite.SubGraph) -> list[int]:
+    return [proto.Inputs(at) for at in range(proto.InputsLength())]
+
+
+def outputs_of(proto: tflite.Operator | tflite.SubGraph) -> list[int]:
+    return [proto.Outputs(at) for at in range(proto.OutputsLength())]
+
+
+def needed(graph: tflite.SubGraph, tensors: Sequence[int]) -> list[int]:
+    """The operators that lead to these tensors, and those without a result, which set variables."""
+    wanted, found = set(tensors), []
+    for at in reversed(range(graph.OperatorsLength())):
+        proto = graph.Operators(at)
+        if wanted.intersection(outputs_of(proto)) or not proto.OutputsLength():
+            found.append(at)
+            wanted.update(inputs_of(proto))
+    return found[::-1]
 
 
 def tensor_name(graph: tflite.SubGraph, index: int) -> str:

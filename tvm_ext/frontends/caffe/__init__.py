@@ -1,0 +1,1 @@
+"""Caffe models, which are translated into ONNX."""

@@ -1,0 +1,1 @@
+"""TensorFlow and Keras models, which TensorFlow's own converter turns into TFLite."""
