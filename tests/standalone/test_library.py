@@ -198,6 +198,11 @@ CONV = onnx_models.single("Conv", (1, 8, 8, 8), normal(8, 8, 3, 3))
             {},
             "NonZero.*hits.*depends on the data",
         ),
+        (
+            onnx_models.model([make_node("Tile", ["x", "to"], ["y"])], {"x": (6,), "to": ints(2)}),
+            {},
+            r"layer \w*tile.*depends on the data",
+        ),
         (with_a_branch(), {}, "layer If: it is control flow"),
         (with_an_open_size(), {}, "x: it has a shape that is not fixed"),
     ],

@@ -19,7 +19,7 @@ OUTPUTS = {"features": (1, 16, 32, 32), "scores": (1, 16, 32, 32)}
 
 
 @functools.cache
-def _folder():
+def temporary_folder():
     folder = Path(tempfile.mkdtemp(prefix="tvm_ext-test-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
@@ -40,14 +40,14 @@ def onnx_path():
     weights = [numpy_helper.from_array(weight, "weight")]
     graph = helper.make_graph(nodes, "small", tensors(INPUTS), tensors(OUTPUTS), weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    onnx.save(model, _folder() / "small.onnx")
-    return _folder() / "small.onnx"
+    onnx.save(model, temporary_folder() / "small.onnx")
+    return temporary_folder() / "small.onnx"
 
 
 @functools.cache
 def saved(target):
     """The path of the model, compiled for the target of this name."""
-    path = _folder() / f"{target}.so"
+    path = temporary_folder() / f"{target}.so"
     tvm_ext.compile(onnx_path(), target=target).save(path)
     return path
 

@@ -1,10 +1,8 @@
 """Standalone libraries for tests: a model with some of everything, and ways to run one."""
 
-import atexit
 import ctypes
 import functools
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from onnx.helper import make_node
 
-from support import onnx_models, references
+from support import onnx_models, references, small_model
 from support.onnx_models import ints, normal
 from tvm_ext import deploy
 from tvm_ext.native import toolchain
@@ -49,16 +47,9 @@ def expected():
 
 
 @functools.cache
-def _parent():
-    folder = Path(tempfile.mkdtemp(prefix="tvm_ext-test-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
-@functools.cache
 def folder_for(target, **options):
     """The export of `model`, which tests must leave as it is."""
-    folder = Path(tempfile.mkdtemp(dir=_parent()))
+    folder = Path(tempfile.mkdtemp(dir=small_model.temporary_folder()))
     deploy.export_standalone(model(), folder, target=target, **options)
     return folder
 

@@ -117,18 +117,24 @@ def required(mod: tvm.IRModule, unaligned: Collection[int]) -> CallList:
         value = binding.value
         if isinstance(value, relax.If | relax.Function):
             raise NeedsVmError(_culprit(value), "is control flow")
-        if not is_static(binding.var.ty):
-            is_size = op_name(value) == "relax.tensor_to_shape"
-            culprit = binding.var.name if is_size else _culprit(value)
-            raise NeedsVmError(culprit, "has a shape that depends on the data")
         if op_name(value) == "relax.call_tir_inplace":
             raise NeedsVmError(_culprit(value), "could write to an input or to the weights")
+    if unsized := [each for each in bindings(main) if not is_static(each.var.ty)]:
+        raise NeedsVmError(_first_unsized(unsized), "has a shape that depends on the data")
     for var, func in mod.functions.items():
         if isinstance(func, relax.Function) and var.name_hint != "main":
             raise NeedsVmError(var.name_hint, "is control flow")
     made = _Lister(vm.with_explicit_memory(mod), unaligned).made
     made.arena_bytes = _share_arena(made.calls)
     return made
+
+
+def _first_unsized(unsized: Sequence[relax.Binding]) -> str:
+    """The model's own node, if the importer named a size after it, or else a layer."""
+    if " node " in (name := unsized[0].var.name):
+        return str(name)
+    tensors = (each for each in unsized if isinstance(each.var.ty, relax.TensorType))
+    return _culprit(next(tensors, unsized[0]).value)
 
 
 def _culprit(expr: relax.Expr) -> str:
