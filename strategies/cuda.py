@@ -1,6 +1,7 @@
 """The strategies for NVIDIA's GPUs: channels last, and on tensor cores if the precision allows."""
 
 import functools
+from dataclasses import replace
 
 from tvm.target import Target
 
@@ -84,7 +85,11 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     precisions, pack = _precisions(conv, target), products.pack_conv2d
     if conv.in_channels <= IMAGE_CHANNELS:
         layouts = PLAIN, CHANNELS_LAST
-        return _products("conv2d.gemm_first_layer", products.first_layer, precisions, pack, layouts)
+        first = _products(
+            "conv2d.gemm_first_layer", products.first_layer, precisions, pack, layouts
+        )
+        first.implementations = [replace(each, converts=True) for each in first.implementations]
+        return first
     layouts = CHANNELS_LAST, CHANNELS_LAST
     return _products("conv2d.gemm", products.conv2d, precisions, pack, layouts, _plevel(target))
 

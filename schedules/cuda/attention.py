@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import te, tirx
@@ -94,7 +95,9 @@ def compute(precision: str, cfg: Config, layer: Attention, *inputs: te.Tensor) -
         "value": (layer.heads, layer.keys, layer.value_depth),
     }
     sides = {name: gemm.aligned(given[name], layer.view(name), it) for name, it in shapes.items()}
-    places = {name: side.at for name, side in sides.items()}
+    places: dict[str, Callable[..., Scalar]] = {
+        name: lambda head, row, _, side=side: side.start(head, row) for name, side in sides.items()
+    }
     places |= {name: layer.view(name).at for name in (*given, "out") if name not in sides}
     out = layer.view("out")
     starts = (out.offset, out.row, layer.value_depth, *(stride for _, stride in out.batch))

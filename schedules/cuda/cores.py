@@ -50,10 +50,10 @@ def wgmma_source(columns: int) -> str:
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(TVM_EXT_WGMMA_{columns})
 #define TVM_EXT_WGMMA_{columns}
 template <>
-DEVICE void wgmma<{columns}>(float (&d)[{columns // 8}][4], const char* a, const char* b) {{
+DEVICE void wgmma<{columns}>(float (&d)[{columns // 8}][4], Descriptor a, Descriptor b) {{
   asm volatile("{{ .reg .pred adds; setp.eq.u32 adds, 0, 0; "
       "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 "
       "{{{places}}}, %{count}, %{count + 1}, adds, 1, 1, 0, 0; }}"
-      : {sums} : "l"(describe(a)), "l"(describe(b)));
+      : {sums} : "l"(a), "l"(b));
 }}
 #endif"""

@@ -15,7 +15,7 @@ from tvm_ext.workloads.epilogue import Epilogue
 Scalar: TypeAlias = "tirx.Expr | int | bool"
 
 _INFIX = {
-    **{tirx.Add: "+", tirx.Sub: "-", tirx.Mul: "*", tirx.Div: "/", tirx.And: "&", tirx.Or: "|"},
+    **{tirx.Add: "+", tirx.Sub: "-", tirx.Mul: "*", tirx.Div: "/", tirx.And: "&&"},
     **{tirx.LT: "<", tirx.LE: "<=", tirx.GT: ">", tirx.GE: ">=", tirx.EQ: "==", tirx.NE: "!="},
 }
 #: A quotient is used only where its dividend is not negative, and without a sign it is cheaper.
@@ -30,6 +30,13 @@ def number(value: float) -> str:
     return f"__uint_as_float({struct.unpack('I', struct.pack('f', value))[0]:#x}u)"
 
 
+def _within(node: tirx.Expr) -> tirx.LT | None:
+    """x < size, if it is `work_items.within`, for which one comparison without a sign will do."""
+    if not isinstance(node, tirx.And) or (type(node.a), type(node.b)) != (tirx.GE, tirx.LT):
+        return None
+    return node.b if node.a.a.same_as(node.b.a) and text(node.a.b) == "0" else None
+
+
 def text(expr: Scalar, calls: Mapping[str, str] = _CALLS) -> str:
     """A variable stands as its name. Functions other than `calls` are those of C's math.h."""
 
@@ -40,6 +47,8 @@ def text(expr: Scalar, calls: Mapping[str, str] = _CALLS) -> str:
             return f"({number(node.value)})"
         if isinstance(node, tirx.Var):
             return str(node.name)
+        if (within := _within(node)) is not None:
+            return f"(unsigned({of(within.a)}) < {of(within.b)})"
         if type(node) in _INFIX:
             return f"({of(node.a)} {_INFIX[type(node)]} {of(node.b)})"
         if type(node) in _UNSIGNED:

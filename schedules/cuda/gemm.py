@@ -23,16 +23,30 @@ PIECE = 16
 
 
 @dataclass(frozen=True)
-class Side:
-    """`at(batch, row, k)` is an element's place in `tensor`, if `has` it; otherwise it is zero.
+class Windows:
+    """Rows that are windows on an image, each with its `corner(row)` as (y, x).
 
-    Along k, each `piece` bytes are adjacent and aligned.
+    Element k lies `shift(y, x, k)` after its row's start, if the image `has(y, x, k)`, and is
+    otherwise zero. No image has a window far above it.
     """
 
-    tensor: te.Tensor
-    at: Callable[[Expr, Expr, Expr], Scalar]
+    corner: Callable[[Expr], tuple[Scalar, Scalar]] = lambda _: (0, 0)
+    shift: Callable[[Expr, Expr, Expr], Scalar] = lambda y, x, k: k
     has: Callable[[Expr, Expr, Expr], Scalar] = lambda *_: True
+
+
+@dataclass(frozen=True)
+class Side:
+    """Rows that `start(batch, row)` in `tensor`. Each `piece` bytes are adjacent and aligned."""
+
+    tensor: te.Tensor
+    start: Callable[[Expr, Expr], Scalar]
+    windows: Windows | None = None
     piece: int = PIECE
+
+    @classmethod
+    def of(cls, tensor: te.Tensor, view: View) -> "Side":
+        return cls(tensor, lambda batch, row: view.at(batch, row, 0))
 
 
 def in_pieces(count: int, dtype: str, piece: int = PIECE) -> int:
@@ -47,14 +61,14 @@ def aligned(tensor: te.Tensor, view: View, shape: tuple[int, int, int]) -> Side:
     flat, each = layouts.reshaped(tensor, (view.size,)), in_pieces(1, tensor.dtype)
     starts = (view.offset, view.row, columns, *(stride for _, stride in view.batch))
     if view.column == 1 and math.gcd(*starts) % each == 0:
-        return Side(flat, view.at)
+        return Side.of(flat, view)
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
         zero = tirx.const(0, tensor.dtype)
         return tirx.if_then_else(column < columns, flat[view.at(matrix, row, column)], zero)
 
     padded = (batch, rows, in_pieces(columns, tensor.dtype))
-    return Side(te.compute(padded, element, f"{tensor.op.name}_rows"), View.plain(*padded).at)
+    return Side.of(te.compute(padded, element, f"{tensor.op.name}_rows"), View.plain(*padded))
 
 
 def product(
@@ -88,19 +102,23 @@ def product(
     constants |= {name: value for name, value in vars(tiling).items() if name != "core"}
     constants["steps"] = ceil_div(min(sizes.terms * sizes.element_bytes, ROW_BYTES), 32)
     constants |= {"left_piece": left.piece, "constant_weights": constant_weights}
+    constants |= {"windowed": left.windows is not None, "gated": gate is not None}
+    windows = left.windows or Windows()
     members = [
         f"using Core = {tiling.core.name};",
-        function("left_at", "batch row k", left.at),
-        function("has_left", "batch row k", left.has, "bool"),
-        function("right_at", "batch row k", right.at),
+        function("left_at", "batch row", left.start),
+        function("left_y", "row", lambda row: windows.corner(row)[0]),
+        function("left_x", "row", lambda row: windows.corner(row)[1]),
+        function("left_shift", "y x k", windows.shift),
+        function("has_left", "y x k", windows.has, "bool"),
+        function("right_at", "batch row", right.start),
         function("out_at", "batch row column part", out_at),
         f"static DEVICE float scale() {{ return {number(scale)}; }}",
     ]
     layer = launch.Layer({"left": left.tensor, "right": right.tensor}, constants, members)
-    layer.constants["gated"] = gate is not None
     if gate:
         layer.tensors["gate"] = gate.tensor
-        layer.members.append(function("gate_at", "batch row k", gate.at))
+        layer.members.append(function("gate_at", "batch row", gate.start))
     if tiling.core.warps > 1:
         layer.preamble = cores.wgmma_source(tiling.width // tiling.warps_across)
     cluster = tiling.splits // parts

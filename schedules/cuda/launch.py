@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
@@ -124,8 +125,10 @@ def _source(
 
 
 def schedule(cfg: Config, workload: Workload, sch: s_tir.Schedule) -> None:
-    """The TE stages around a kernel or a library's call are elementwise."""
+    """The TE stages around a kernel are elementwise."""
     # A lone call is itself the root.
     for block in sch.get_child_blocks(sch.get_sblock(sch.mod["main"].body.block.name_hint)):
-        if sch.get_loops(block):
-            work_items.elementwise(cfg, sch, block)
+        if sizes := [work_items.extent(sch, loop) for loop in sch.get_loops(block)]:
+            width = work_items.vector_width(work_items.gpu_of(cfg), sizes[-1])
+            threads = work_items.group_size(cfg, math.prod(sizes) // width)
+            work_items.in_vectors(sch, block, width, threads)

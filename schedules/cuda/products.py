@@ -1,6 +1,7 @@
 """Convolution with channels last, dense layers and matmul, each stated as a product."""
 
 import math
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -11,9 +12,10 @@ from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cuda import gemm
 from tvm_ext.schedules.cuda.expressions import Scalar
-from tvm_ext.schedules.cuda.gemm import PIECE, Side, in_pieces
+from tvm_ext.schedules.cuda.gemm import PIECE, Side, Windows, in_pieces
 from tvm_ext.schedules.cuda.gemm_tiling import Sizes
-from tvm_ext.schedules.gpu.conv2d_depthwise import source_of
+from tvm_ext.schedules.gpu.conv2d_direct import is_pointwise
+from tvm_ext.schedules.gpu.work_items import within
 from tvm_ext.workloads import Conv2D, Dense, GatedConv2D, Matmul
 from tvm_ext.workloads.views import View
 
@@ -57,47 +59,52 @@ def _patches(conv: Conv2D, data: te.Tensor) -> Side:
     """A row for each output pixel."""
     members, (height, width), (*_, rows, columns) = _members(conv), conv.shape[2:], conv.out_shape
     channels, taps = conv.groups * members, math.prod(conv.kernel)
-    is_padded = any(conv.padding) or conv.transposed
+    if is_pointwise(conv) and _piece(conv) == PIECE:
+        return Side(data, lambda group, pixel: pixel * channels + group * members)
+    # A transposed convolution's windows run backwards over the input, spread out by the strides.
+    strides, sign = ((1, 1), -1) if conv.transposed else (conv.strides, 1)
+    spread = conv.strides if conv.transposed else (1, 1)
 
-    def tap_of(k: Expr) -> tuple[Scalar, Scalar]:
-        tap = k // members if taps > 1 else 0
-        return tap // conv.kernel[1], tap % conv.kernel[1]
+    def corner(pixel: Expr) -> tuple[Scalar, Scalar]:
+        y, x = pixel // columns % rows * strides[0], pixel % columns * strides[1]
+        return y - sign * conv.padding[0], x - sign * conv.padding[1]
 
-    def sources(pixel: Expr, k: Expr) -> list[tuple[Expr, Expr]]:
-        out = (pixel // columns % rows, pixel % columns)
-        return list(map(source_of, [conv] * 2, (0, 1), out, tap_of(k)))
+    def start(group: Expr, pixel: Expr) -> Scalar:
+        y, x = (0, 0) if conv.transposed else corner(pixel)
+        return ((pixel // (rows * columns) * height + y) * width + x) * channels + group * members
 
-    def at(group: Expr, pixel: Expr, k: Expr) -> Scalar:
-        channel = group * members + (k % members if taps > 1 else k)
-        image = pixel // (rows * columns)
+    def offsets(k: Expr) -> tuple[Scalar, Scalar]:
+        tap_y, tap_x = k // members // conv.kernel[1], k // members % conv.kernel[1]
+        return tap_y * (sign * conv.dilation[0]), tap_x * (sign * conv.dilation[1])
+
+    def shift(y: Expr, x: Expr, k: Expr) -> Scalar:
+        down, right = offsets(k)
         if conv.transposed:
-            (y, _), (x, _) = sources(pixel, k)
-            return ((image * height + y) * width + x) * channels + channel
-        if taps == 1 and conv.strides == (1, 1) and not is_padded:
-            return pixel * channels + channel
-        # The pixel's part and the tap's stand apart, so that each is worked out once.
-        (top, _), (left, _) = sources(pixel, 0)
-        tap_y, tap_x = tap_of(k)
-        shift = tap_y * conv.dilation[0] * width + tap_x * conv.dilation[1]
-        return ((image * height + top) * width + left) * channels + (shift * channels + channel)
+            down, right = (y + down) // spread[0], (x + right) // spread[1]
+        return (down * width + right) * channels + k % members
 
-    def has(group: Expr, pixel: Expr, k: Expr) -> Scalar:
-        tests = [inside for _, inside in sources(pixel, k)] if is_padded else []
+    def has(y: Expr, x: Expr, k: Expr) -> Scalar:
+        sides = list(
+            zip(map(operator.add, (y, x), offsets(k)), (height, width), spread, strict=True)
+        )
+        checked = sides if any(conv.padding) or conv.transposed else sides[:1]
+        tests = [within(at, size * step) for at, size, step in checked]
+        tests += [at % step == 0 for at, _, step in sides if step > 1]
         tests += [k < taps * members] if taps * members % in_pieces(1, conv.dtype) else []
-        return tirx.all(*tests) if tests else True
+        return tirx.all(*tests)
 
-    return Side(data, at, has, _piece(conv))
+    return Side(data, start, Windows(corner, shift, has), _piece(conv))
 
 
 def _convolved(
     precision: str, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *rest: te.Tensor
 ) -> te.Tensor:
     sizes = conv2d_sizes(precision, conv)
-    filters = Side(weight, View.plain(sizes.batch, sizes.columns, sizes.terms).at)
+    filters = Side.of(weight, View.plain(sizes.batch, sizes.columns, sizes.terms))
     gate, operands = None, rest
     if isinstance(conv, GatedConv2D):
         area = sizes.rows // conv.shape[0]
-        gate = Side(rest[0], lambda _, pixel, k: pixel // area * conv.in_channels + k)
+        gate = Side(rest[0], lambda _, pixel: pixel // area * conv.in_channels)
         operands = rest[1:]
     return gemm.product(
         *(cfg, sizes, (_patches(conv, data), filters), conv.epilogue, operands),
@@ -148,7 +155,7 @@ def dense(
     sizes = dense_sizes(precision, layer)
     shape = (1, sizes.rows, layer.shape[-1])
     left = gemm.aligned(data, View.plain(*shape), shape)
-    sides = left, Side(weight, View.plain(1, sizes.columns, sizes.terms).at)
+    sides = left, Side.of(weight, View.plain(1, sizes.columns, sizes.terms))
     known = layer.constant_weights
     return gemm.product(cfg, sizes, sides, layer.epilogue, rest, constant_weights=known)
 

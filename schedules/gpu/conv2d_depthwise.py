@@ -40,7 +40,7 @@ def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     return blocked_weights(weight, cfg.hardware.lanes, 1)
 
 
-def source_of(conv: Conv2D, axis: int, out: Expr, tap: Expr) -> tuple[Expr, Expr]:
+def _source(conv: Conv2D, axis: int, out: Expr, tap: Expr) -> tuple[Expr, Expr]:
     """The input position that a tap of an output reads, and whether there is one."""
     stride, size = conv.strides[axis], conv.shape[2 + axis]
     shift = tap * conv.dilation[axis] - conv.padding[axis]
@@ -60,7 +60,7 @@ def compute(
     tap_y, tap_x = (te.reduce_axis((0, size), "tap") for size in conv.kernel)
 
     def term(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
-        (y, has_y), (x, has_x) = source_of(conv, 0, row, tap_y), source_of(conv, 1, col, tap_x)
+        (y, has_y), (x, has_x) = _source(conv, 0, row, tap_y), _source(conv, 1, col, tap_x)
         if is_depthwise(conv):
             value = data[image, block, y, x, lane]
         else:

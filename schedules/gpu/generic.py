@@ -99,6 +99,21 @@ def _schedule_stage(sch: s_tir.Schedule, gpu: Gpu, block: SBlockRV) -> None:
         sch.bind(item, "threadIdx.x")
         return
     sizes = work_items.powers_of_two(min(gpu.max_threads, max(gpu.warp, outputs // gpu.cores)))
+    if single and not summed and outputs >= 4 * gpu.saturation and _fills_vectors(sch, gpu, block):
+        work_items.in_vectors(sch, block, gpu.lanes, sizes[-1])
+        return
     group, item = sch.split(sch.fuse(*spatial), [None, sizes[-1]])
     sch.bind(group, "blockIdx.x")
     sch.bind(item, "threadIdx.x")
+
+
+def _fills_vectors(sch: s_tir.Schedule, gpu: Gpu, block: SBlockRV) -> bool:
+    """Whether it stores floats in order, in rows of whole vectors."""
+    stage = sch.get(block)
+    store, axes = stage.body, stage.iter_vars
+    if not isinstance(store, tirx.BufferStore) or len(store.indices) != len(axes):
+        return False
+    in_order = all(at.same_as(axis.var) for at, axis in zip(store.indices, axes, strict=True))
+    is_static = all(isinstance(axis.dom.extent, tirx.IntImm) for axis in axes)
+    is_float = str(store.buffer.ty.dtype) in ("float16", "float32")
+    return in_order and is_static and is_float and _size_of(axes[-1].dom) % gpu.lanes == 0

@@ -13,11 +13,16 @@ from tvm_ext.schedules.gpu.work_items import ceil_div, covering
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
 from tvm_ext.workloads import Norm
+from tvm_ext.workloads.base import CHANNEL
 
 VERSION = 1
 
 #: The vectors that an item keeps in registers.
 _HELD = 8
+
+
+def _fixed(value: tirx.Expr) -> Callable[..., tirx.Expr]:
+    return lambda *_: value
 
 
 def compute(cfg: Config, norm: Norm, *inputs: te.Tensor) -> te.Tensor:
@@ -26,7 +31,7 @@ def compute(cfg: Config, norm: Norm, *inputs: te.Tensor) -> te.Tensor:
     rows, pixels = math.prod(norm.shape) // length, math.prod(norm.shape[2:])
     lanes, sizes = work_items.vector_width(gpu, length), written.team_sizes(gpu)
     vectors, blocked = length // lanes, norm.channels and len(inputs[0].shape) == 5
-    wanted = covering(ceil_div(vectors, 3 if rows * gpu.warp < gpu.saturation else 6))
+    wanted = covering(ceil_div(vectors, 1 if rows * vectors < gpu.saturation else 3))
     size = cfg.define_knob("team", sizes, min(wanted, sizes[-1]))
     steps = ceil_div(vectors, size)
 
@@ -63,6 +68,15 @@ def compute(cfg: Config, norm: Norm, *inputs: te.Tensor) -> te.Tensor:
                 team.add_up(totals)
                 return [totals[at] * (1 / length) for at in range(len(terms))]
 
+            # Asked for now, the scales and shifts arrive while the means are taken.
+            roles = [step.role for step in norm.epilogue if step.takes_operand] * holds
+            early = {at: code.shared([steps, lanes], scope="local") for at in range(len(roles))}
+            for at, role in enumerate(roles):
+                with each_vector(False) as (slot, first), code.lanes(lanes) as lane:
+                    early[at][slot, lane] = rest[at][
+                        row * length * (role != CHANNEL) + first + lane
+                    ]
+
             rough = shift = work_items.ZERO
             if norm.centred:
                 # The deviations' own mean takes away the rounding error of a large first one.
@@ -79,7 +93,8 @@ def compute(cfg: Config, norm: Norm, *inputs: te.Tensor) -> te.Tensor:
                 with code.lanes(lanes) as lane:
                     normal, at = (held[slot, lane] - rough - shift) * factor[0], first + lane
                     place = row * length + at
-                    rest[-1][place] = epilogue.apply(norm.epilogue, normal, rest[:-1], [place], at)
+                    given = [_fixed(each[slot, lane]) for each in early.values()] or rest[:-1]
+                    rest[-1][place] = epilogue.apply(norm.epilogue, normal, given, [place], at)
 
     flat = list(map(layouts.flat, inputs))
     return coding.written("norm", write, flat, [([rows * length], "float32")])

@@ -124,6 +124,19 @@ def elementwise(cfg: Config, sch: s_tir.Schedule, name: str | SBlockRV) -> None:
     flatten(sch, [lane])
 
 
+def in_vectors(sch: s_tir.Schedule, block: SBlockRV, width: int, threads: int) -> None:
+    """Each work-item makes `width` adjacent elements, one by one, and stores them at once."""
+    store = sch.cache_write(block, 0, "local")
+    *outer, last = sch.get_loops(store)
+    vectors, lane = sch.split(last, [None, width])
+    sch.compute_at(block, vectors, preserve_unit_loops=True)
+    sch.unroll(sch.get_loops(block)[-1])
+    flatten(sch, [lane])
+    group, item = sch.split(sch.fuse(*outer, vectors), [None, threads])
+    sch.bind(group, "blockIdx.x")
+    sch.bind(item, "threadIdx.x")
+
+
 # `te.max` starts from the lowest finite value, which a window of -inf would then return.
 largest = te.comm_reducer(
     lambda a, b: tirx.Max(a, b), lambda dtype: tirx.const(-math.inf, dtype), "largest"

@@ -22,6 +22,8 @@ ALWAYS += [
     "native_layer_norm",
     "nn.functional.grid_sample",
     "nn.functional.group_norm",
+    "nn.functional.linear",
+    "matmul",
     "scatter",
     "sum",
 ]

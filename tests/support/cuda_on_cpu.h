@@ -119,10 +119,11 @@ inline void __syncthreads() {
   using namespace stand_in;
   await(self->block->barrier, arrive(self->block->barrier, threads));
 }
-inline float __shfl_sync(unsigned, float x, int from) {
+template <class T>
+T __shfl_sync(unsigned, T x, int from) {
   using namespace stand_in;
-  warp().words[lane()][0] = __float_as_uint(x), meet();
-  return x = __uint_as_float(warp().words[from][0]), meet(), x;
+  warp().words[lane()][0] = __builtin_bit_cast(unsigned, x), meet();
+  return x = __builtin_bit_cast(T, warp().words[from][0]), meet(), x;
 }
 inline float __shfl_xor_sync(unsigned all, float x, int bits) {
   return __shfl_sync(all, x, stand_in::lane() ^ bits);
@@ -134,11 +135,13 @@ using stand_in::check_shared, stand_in::lane, stand_in::meet, stand_in::self, st
 struct Half {
   unsigned short bits;
 };
-inline float widen(Half x) { return __builtin_bit_cast(_Float16, x); }
+inline int kept(int x) { return x; }
 inline Half narrow(float x) { return __builtin_bit_cast(Half, _Float16(x)); }
 inline unsigned narrow(float low, float high) { return narrow(low).bits | narrow(high).bits << 16; }
 inline unsigned round_to_tf32(unsigned x) { return (x << 1) >= 0xff000000 ? x : (x + 0x1000) & ~0x1fff; }
-inline float half_of(unsigned pair, int which) { return widen(Half{(unsigned short)(pair >> 16 * which)}); }
+inline float widen(unsigned pair, int which) {
+  return __builtin_bit_cast(_Float16, (unsigned short)(pair >> 16 * which));
+}
 
 inline char* shared_memory() { return self->block->shared; }
 inline void await_inputs() {}
@@ -187,7 +190,7 @@ void mma_16x8(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, P
   }
   meet();
 }
-inline float of_pairs(unsigned a, unsigned b) { return half_of(a, 0) * half_of(b, 0) + half_of(a, 1) * half_of(b, 1); }
+inline float of_pairs(unsigned a, unsigned b) { return widen(a, 0) * widen(b, 0) + widen(a, 1) * widen(b, 1); }
 inline void mma_16x8x16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { mma_16x8(d, a, b0, b1, of_pairs); }
 inline void mma_16x8x8_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   mma_16x8(d, a, b0, b1, [](unsigned a, unsigned b) { return __uint_as_float(a & ~0x1fff) * __uint_as_float(b & ~0x1fff); });
@@ -204,10 +207,12 @@ inline void mma_8x8x4(float (&low)[4], float (&high)[4], const unsigned* a, cons
 }
 
 // The hardware swizzles by the bits of the address.
+using Descriptor = size_t;
+inline Descriptor describe(const char* tile) { return (size_t)tile / 16; }
 template <int kColumns>
-void wgmma(float (&d)[kColumns / 8][4], const char* a, const char* b) {
-  auto pair = [](const char* tile, int row, int k) {
-    size_t at = (size_t)tile + 128 * row + 4 * k;
+void wgmma(float (&d)[kColumns / 8][4], Descriptor a, Descriptor b) {
+  auto pair = [](Descriptor tile, int row, int k) {
+    size_t at = 16 * tile + 128 * row + 4 * k;
     return *(const unsigned*)(at ^ (at >> 3 & 0x70));
   };
   for (int n = 0; n < kColumns / 2; ++n) {

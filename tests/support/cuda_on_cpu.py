@@ -31,11 +31,12 @@ def _for_the_cpu(definition, sources):
         name, tensors = str(call.args[0].value), call.args[1 : -2 if grid[2] else -1]
         symbol = "_".join([name, *map(str, grid)])
         parameters = ", ".join(f"void* p{at}" for at in range(len(tensors)))
+        listed = ", ".join(f"p[{at}]" for at in range(len(tensors)))
         sources[name] = str(call.args[-1].value)
         sources[symbol] = f"""extern "C" int {symbol}({parameters}) {{
             void* all[] = {{{parameters.replace("void* ", "")}}};
             int grid[] = {{{str(grid)[1:-1]}}};
-            auto body = [](void** p) {{ {name}({", ".join(f"p[{at}]" for at in range(len(tensors)))}); }};
+            auto body = [](void** p) {{ {name}({listed}); }};
             return stand_in::launch(body, all, grid), 0; }}"""
         return tirx.Evaluate(tirx.call_extern("int32", symbol, *tensors))
 

@@ -32,9 +32,7 @@ class Trial:
     def check(self, arrays):
         outputs = [arrays[at] for at in self.program.outputs]
         complaint = self.task.check().complaint(outputs)
-        assert not complaint, (
-            f"{self.task.name} on {self.task.workload!r} with {self.program.cfg.values()}: {complaint}"
-        )
+        assert not complaint, (complaint, self.task.workload, self.task, self.program.cfg.values())
 
     def run(self, function, device):
         tensors = [tvm.runtime.tensor(each, device) for each in self.program.arguments]

@@ -198,7 +198,9 @@ class Emitter:
                 return RuntimeArray(self.builder, self._argument(tensor, PLAIN, dtype))
             return tensor.array.astype(dtype, copy=False)
 
-        wanted = (each.dtype for each in workloads.arguments(anchor.workload))
+        wanted = [each.dtype for each in workloads.arguments(anchor.workload)]
+        if kernel.implementation.converts:
+            wanted[0] = str(self._stored(inputs[0], kernel.layout).ty.dtype)
         arguments = kernel.arguments(list(zip(inputs, wanted, strict=True)), arrange, contents)
         exprs = [_const(each) if isinstance(each, np.ndarray) else each.expr for each in arguments]
         callee = self.kernels.function(anchor, kernel, arguments)

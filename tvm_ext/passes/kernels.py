@@ -71,6 +71,7 @@ class Kernels:
             implementation.name,
             kernel.layout,
             kernel.out_layout,
+            str(arguments[0].dtype),
             repr(choice.knobs),
             id(replaced),
             anchor.on_host,
@@ -109,7 +110,8 @@ def _scheduled(definition: Definition, replaced: Schedule | None) -> tirx.PrimFu
     knobs = kernel.cfg.values()
     if kernel.implementation.ships and not replaced:
         facts = kernel.implementation.name, kernel.reads, kernel.writes, definition.shapes
-        text = repr([package_stamp(), kernel.workload, kernel.cfg.hardware, knobs, facts])
+        dtypes = [str(each.dtype) for each in definition.tensors]
+        text = repr([package_stamp(), dtypes, kernel.workload, kernel.cfg.hardware, knobs, facts])
         key = f"scheduled_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
         if stored := kernel_cache.get(key):
             return tvm.ir.load_json(zlib.decompress(stored).decode())

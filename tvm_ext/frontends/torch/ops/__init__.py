@@ -37,6 +37,9 @@ _KEPT_WHOLE = (
     "silu",
     "leaky_relu",
     "linalg_vector_norm",
+    # For an input that is not contiguous, these would repeat the weights for each of the batch.
+    "linear",
+    "matmul",
     *(f"{name}.input" for name in recurrent.RULES),
 )
 #: Their decompositions differ from PyTorch's own kernels. So they are folded, or else refused.

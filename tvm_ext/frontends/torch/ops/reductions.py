@@ -196,6 +196,11 @@ def add_product(x: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -
     return product + (x if beta == 1 else x * beta) if beta else product
 
 
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    product = x @ weight.transpose(*reversed(range(len(weight.shape))))
+    return product if bias is None else product + bias
+
+
 RULES: dict[str, Rule] = {
     **rules(
         "computed",
@@ -213,6 +218,8 @@ RULES: dict[str, Rule] = {
             "cumprod": _running("cumprod"),
             "cumsum": _running("cumsum"),
             "linalg_vector_norm": vector_norm,
+            "linear": linear,
+            "matmul": lambda x, other: x @ other,
             "max": _extreme("max", reductions.largest),
             "mean": _reduce(reductions.mean),
             "median": _along(median),

@@ -12,8 +12,8 @@ DEVICE void fill_rows(char* tiles, const T* tensor, int top, int count, At at) {
   UNROLLED for (int start = 0; start < kDepth; start += kEach) {
     fill<kRows, 32 * Layer::kWarpsDown * Layer::kWarpsAcross, 4, 16>(
         tiles + start / kEach * kRows * kRowBytes, tensor,
-        [&](int row, int k) { return at(top + row, start + k); },
-        [&](int row, int k) { return (top + row < count) & (start + k < kDepth); });
+        [&](int, int row, int k) { return at(top + row) + start + k; },
+        [&](int, int row, int k) { return (top + row < count) && (start + k < kDepth); });
   }
 }
 
@@ -44,17 +44,17 @@ DEVICE void attention(const Layer& layer) {
     if (turn < turns) {
       fill_rows<Layer, kWidth, Layer::kDepth>(
           keys(turn), layer.key, turn * kWidth, end,
-          [&](int row, int k) { return Layer::key_at(head, row, k); });
+          [&](int row) { return Layer::key_at(head, row, 0); });
       fill_rows<Layer, kWidth, Layer::kPaddedValueDepth>(
           keys(turn) + kKeyTiles * kApart, layer.value, turn * kWidth, end,
-          [&](int row, int k) { return Layer::value_at(head, row, k); });
+          [&](int row) { return Layer::value_at(head, row, 0); });
     }
     commit_copies();
   };
   await_inputs();
   fill_rows<Layer, kHeight, Layer::kDepth>(
       queries, layer.query, top, Layer::kQueries,
-      [&](int row, int k) { return Layer::query_at(head, row, k); });
+      [&](int row) { return Layer::query_at(head, row, 0); });
   fill_turn(0);
 
   float sums[kSums][4] = {}, largest[2] = {-infinity(), -infinity()}, total[2] = {};
@@ -90,7 +90,7 @@ DEVICE void attention(const Layer& layer) {
       float most = largest[side];
       UNROLLED for (int n = 0; n < 2 * kFragments; ++n) most = fmaxf(most, score(n));
       most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
+      most = fmaxf(most, __shfl_xor_sync(~0u, most, Core::kAlongRow));
       float shift = shift_for(most), fading = expf(largest[side] - shift);
       largest[side] = most;
       total[side] *= fading;
@@ -110,8 +110,8 @@ DEVICE void attention(const Layer& layer) {
   UNROLLED for (int side = 0; side < 2; ++side) {
     float* row = parts + (share * kHeight + warp_top + Core::row(0, 2 * side)) * kStride;
     total[side] += __shfl_xor_sync(~0u, total[side], 1);
-    total[side] += __shfl_xor_sync(~0u, total[side], 2);
-    if (lane_id() % 4 == 0) store(row + 8 * kSums, {largest[side], total[side]});
+    total[side] += __shfl_xor_sync(~0u, total[side], Core::kAlongRow);
+    if (Core::column(0, 0) == 0) store(row + 8 * kSums, {largest[side], total[side]});
     UNROLLED for (int j = 0; j < kSums; ++j) {
       store(row + Core::column(j, 0), {sums[j][2 * side], sums[j][2 * side + 1]});
     }

@@ -28,8 +28,10 @@ struct Product {
   const int first = blockIdx.x / kSplits % kTilesAcross * kWidth;
   const int top = blockIdx.x / (kSplits * kTilesAcross) % kTilesDown * kHeight;
   const int batch = Layer::kBatch > 1 ? blockIdx.x / (kSplits * kTilesAcross * kTilesDown) : 0;
-  const int warp_top = threadIdx.x / 32 % kWarpsDown * 16;
-  const int warp_first = threadIdx.x / 32 / kWarpsDown * (kWidth / kWarpsAcross);
+  // By way of a shuffle, the compiler knows it to be the same in all lanes.
+  const unsigned warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp_top = warp % kWarpsDown * 16;
+  const int warp_first = warp / kWarpsDown * (kWidth / kWarpsAcross);
   float sums[kHeight / kGap][kWidth / kWarpsAcross / 8][4] = {};
 
   static DEVICE char* stage(int turn) {
@@ -44,21 +46,41 @@ struct Product {
   }
   DEVICE int start(int turn) const { return (split * kTurns + turn) * kDepth; }
 
+  // The rows that this thread copies: where each starts, and the corner of its window.
+  static constexpr int kLeftAcross = kRowBytes / Layer::kLeftPiece, kLeftDown = kThreads / kLeftAcross;
+  struct {
+    int start, y, x;
+  } rows[(kHeight + kLeftDown - 1) / kLeftDown];
+
+  DEVICE void find_rows() {
+    UNROLLED for (int pass = 0; pass * kLeftDown < kHeight; ++pass) {
+      int row = top + threadIdx.x / kLeftAcross + pass * kLeftDown;
+      rows[pass] = {Layer::left_at(batch, row), Layer::left_y(row), Layer::left_x(row)};
+      if constexpr (Layer::kWindowed) {
+        int y = has_row(row) ? rows[pass].y : -(1 << 30);
+        rows[pass] = {kept(rows[pass].start), kept(y), kept(rows[pass].x)};
+      }
+    }
+  }
+
   DEVICE void fill_left(int turn) const {
     fill<kHeight, kThreads, Layer::kSteps, Layer::kLeftPiece>(
         stage(turn), layer.left,
-        [&](int row, int k) { return Layer::left_at(batch, top + row, start(turn) + k); },
-        [&](int row, int k) {
+        [&](int pass, int, int k) {
+          return rows[pass].start + kept(Layer::left_shift(rows[pass].y, rows[pass].x, start(turn) + k));
+        },
+        [&](int pass, int row, int k) {
           k += start(turn);
-          return has_row(top + row) & in_sum(k) & Layer::has_left(batch, top + row, k);
+          bool inside = Layer::has_left(rows[pass].y, rows[pass].x, k);
+          return (Layer::kWindowed ? inside : has_row(top + row)) && in_sum(k);
         });
   }
 
   DEVICE void fill_right(int turn) const {
     fill<kWidth, kThreads, Layer::kSteps, 16>(
         stage(turn) + kHeight * kRowBytes, layer.right,
-        [&](int row, int k) { return Layer::right_at(batch, first + row, start(turn) + k); },
-        [&](int row, int k) { return has_column(first + row) & in_sum(start(turn) + k); });
+        [&](int, int row, int k) { return Layer::right_at(batch, first + row) + start(turn) + k; },
+        [&](int, int row, int k) { return has_column(first + row) && in_sum(start(turn) + k); });
   }
 
   // While the kernel before is still at work: the first weights come in, and the rest into the L2.
@@ -67,7 +89,7 @@ struct Product {
     int line = threadIdx.x + top / kHeight * kThreads;
     for (; line < (kTurns - kAhead) * kWidth; line += kTilesDown * kThreads) {
       int column = first + line % kWidth, k = start(kAhead + line / kWidth);
-      if (has_column(column) && in_sum(k)) prefetch(layer.right + Layer::right_at(batch, column, k));
+      if (has_column(column) && in_sum(k)) prefetch(layer.right + Layer::right_at(batch, column) + k);
     }
   }
 
@@ -82,14 +104,14 @@ struct Product {
       auto real = [&](int piece) { return row(piece) < kHeight && has_row(top + row(piece)) & in_sum(k); };
       Vector<T, kLanes> gates[kPieces];
       UNROLLED for (int piece = 0; piece < kPieces; ++piece) {
-        int at = Layer::gate_at(batch, top + row(piece), k);
+        int at = Layer::gate_at(batch, top + row(piece)) + k;
         gates[piece] = load<kLanes>(layer.gate + at, real(piece));
       }
       await_copies<kAhead - 1>();
       UNROLLED for (int piece = 0; piece < kPieces; ++piece) {
         if (!real(piece)) continue;
         T* at = reinterpret_cast<T*>(stage(turn) + chunk_at(row(piece), chunk));
-        auto values = load<kLanes>(at, true);
+        auto values = load<kLanes>(at);
         float gated[kLanes];
         UNROLLED for (int lane = 0; lane < kLanes; ++lane) gated[lane] = values[lane] * gates[piece][lane];
         store(at, gated);
@@ -151,7 +173,8 @@ struct Product {
   DEVICE bool has_own(int vector) const {
     int row = own_row(vector) * kPeers + peer;
     bool in_tile = kVectors * kDown * kPeers == kHeight || row < kHeight;
-    return in_tile & has_row(top + row) & has_column(first + own_column());
+    bool is_idle = kThreads % kAcross && threadIdx.x >= kDown * kAcross;
+    return in_tile && !is_idle && has_row(top + row) && has_column(first + own_column());
   }
   DEVICE int own_place(int vector) const {
     int row = top + own_row(vector) * kPeers + peer;
@@ -161,6 +184,7 @@ struct Product {
   DEVICE void run() {
     if constexpr (kPeers > 1) arrive_in_cluster<false>();
     if constexpr (Layer::kConstantWeights) fetch_weights();
+    find_rows();
     await_inputs();
     UNROLLED for (int turn = 0; turn < kAhead; ++turn) {
       fill_left(turn);

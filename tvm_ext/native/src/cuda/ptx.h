@@ -10,10 +10,22 @@ struct Half {
   unsigned short bits;
 };
 
-DEVICE float widen(Half x) {
+DEVICE float widen(unsigned pair, int which) {
+#define TVM_EXT_WIDEN(half) \
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, " half "; }" : "=f"(wide) : "r"(pair))
   float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  if (which) {
+    TVM_EXT_WIDEN("high");
+  } else {
+    TVM_EXT_WIDEN("low");
+  }
   return wide;
+}
+
+// `x`, as a value that the compiler keeps, and does not take apart to work it out again.
+DEVICE int kept(int x) {
+  asm("" : "+r"(x));
+  return x;
 }
 
 DEVICE Half narrow(float x) {
@@ -144,14 +156,15 @@ DEVICE void mma_8x8x4(float (&low)[4], float (&high)[4], const unsigned* a, cons
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define TVM_EXT_WARPGROUPS
 
-// Rows of 128 bytes, swizzled, in groups of 8 that are 1,024 bytes apart.
-DEVICE unsigned long long describe(const char* tile) {
+// Rows of 128 bytes, swizzled, in groups of 8 that are 1,024 bytes apart. It counts in 16 bytes.
+using Descriptor = unsigned long long;
+DEVICE Descriptor describe(const char* tile) {
   return (address(tile) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
 // Its operands are too many to write out: schedules/cuda/cores.py defines the widths in use.
 template <int kColumns>
-DEVICE void wgmma(float (&d)[kColumns / 8][4], const char* a, const char* b);
+DEVICE void wgmma(float (&d)[kColumns / 8][4], Descriptor a, Descriptor b);
 
 DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -12,8 +12,8 @@ constexpr int kRowBytes = 128;
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int chunk_at(int row, int chunk) { return row * kRowBytes + (chunk ^ (row & 7)) * 16; }
 
-// Starts to fill the first `kSteps` of a tile. `at(row, k)` is an element's place, if `has(row, k)`.
-// A thread keeps to one column and to the same rows, whose part of the addresses is found once.
+// Starts to fill the first `kSteps` of a tile. A thread keeps to one column, and visits a row in
+// each pass. `at(pass, row, k)` is an element's place, if `has(pass, row, k)`.
 template <int kRows, int kThreads, int kSteps, int kPiece, class T, class At, class Has>
 DEVICE void fill(char* tile, const T* tensor, At at, Has has) {
   constexpr int kAcross = kRowBytes / kPiece, kDown = kThreads / kAcross;
@@ -22,7 +22,10 @@ DEVICE void fill(char* tile, const T* tensor, At at, Has has) {
   UNROLLED for (int below = 0; below < kRows; below += kDown) {
     int row = top + below;
     if (below + kDown <= kRows || row < kRows) {
-      copy<kPiece>(tile + chunk_at(row, byte / 16) + byte % 16, tensor + at(row, k), has(row, k));
+      // Rows that are a multiple of 8 apart are permuted alike.
+      int to = kDown % 8 ? chunk_at(row, byte / 16) : chunk_at(top, byte / 16) + below * kRowBytes;
+      int pass = below / kDown;
+      copy<kPiece>(tile + to + byte % 16, tensor + at(pass, row, k), has(pass, row, k));
     }
   }
 }
@@ -35,6 +38,8 @@ struct WarpCore {
   static constexpr bool kAsynchronous = false;
 
   // Where the lane's sum `n` of the fragment `j` lies. An odd one follows the one before it.
+  // A row's lanes differ in the bits 1 and `kAlongRow`.
+  static constexpr int kAlongRow = 2;
   static DEVICE int row(int j, int n) { return lane_id() / 4 + n / 2 * 8; }
   static DEVICE int column(int j, int n) { return 8 * j + lane_id() % 4 * 2 + n % 2; }
 
@@ -46,11 +51,20 @@ struct WarpCore {
 
 // Float32, on the ordinary units.
 struct Fma : WarpCore {
+  // Loads of 16 bytes take half the time if lanes 1 or 2 apart share them. So both sides do.
+  static constexpr int kAlongRow = 4;
+  static DEVICE int row(int j, int n) { return lane_id() / 8 * 2 + lane_id() / 2 % 2 + n / 2 * 8; }
+  static DEVICE int column(int j, int n) {
+    return 8 * j + (lane_id() & 4) + lane_id() % 2 * 2 + n % 2;
+  }
+
   template <int kSteps, int kGap, int kDown, int kAcross>
   static DEVICE void multiply(float (&sums)[kDown][kAcross][4], const char* a, int top,
                               const char* b, int first) {
     auto read = [](const char* at) { return load<4>(reinterpret_cast<const float*>(at)); };
-    UNROLLED for (int chunk = 0; chunk < 2 * kSteps; ++chunk) {
+    // Unrolled, a large tile's code would outgrow the instruction cache.
+    _Pragma("unroll (kDown * kAcross > 4 ? 2 : 8)")
+    for (int chunk = 0; chunk < 2 * kSteps; ++chunk) {
       Vector<float, 4> left[kDown][2], right[kAcross][2];
       UNROLLED for (int n = 0; n < 2; ++n) {
         const char* rows = a + chunk_at(row(0, 0), chunk) + (top + 8 * n) * kRowBytes;
@@ -74,7 +88,7 @@ struct Fma : WarpCore {
   static DEVICE void weigh(float (&sums)[kAcross][4], const float (&weights)[kKeys][4],
                            const char* values, int key) {
     UNROLLED for (int k = 0; k < 8 * kKeys; ++k) {
-      int holder = lane_id() / 4 * 4 + k % 8 / 2;
+      int holder = (lane_id() & ~5) + (k & 4) + k / 2 % 2;
       float upper = __shfl_sync(~0u, weights[k / 8][k % 2], holder);
       float lower = __shfl_sync(~0u, weights[k / 8][k % 2 + 2], holder);
       UNROLLED for (int j = 0; j < kAcross; ++j) {
@@ -182,11 +196,11 @@ struct Wgmma : WarpCore {
   template <int kSteps, int kGap, int kDown, int kAcross>
   static DEVICE void multiply(float (&sums)[kDown][kAcross][4], const char* a, int top,
                               const char* b, int first) {
+    Descriptor left = describe(a + top / 64 * 64 * kRowBytes), right = describe(b + first * kRowBytes);
     begin_wgmma();
     UNROLLED for (int step = 0; step < kSteps; ++step) {
       UNROLLED for (int i = 0; i < kDown; ++i) {
-        wgmma<8 * kAcross>(sums[i], a + (top / 64 * 64 + i * kGap) * kRowBytes + 32 * step,
-                           b + first * kRowBytes + 32 * step);
+        wgmma<8 * kAcross>(sums[i], left + i * kGap * kRowBytes / 16 + 2 * step, right + 2 * step);
       }
     }
     commit_wgmma();

@@ -4,7 +4,6 @@
 
 namespace tvm_ext {
 
-DEVICE float widen(float x) { return x; }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
 // Within 1e-6, which is enough beside rounded products, in half the instructions of `erff`.
@@ -19,28 +18,26 @@ DEVICE float quick_erf(float x) {
 template <class T, int kLanes>
 struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Vector {
   T lanes[kLanes];
-  DEVICE float operator[](int lane) const { return widen(lanes[lane]); }
+  DEVICE T operator[](int lane) const { return lanes[lane]; }
 };
 
-template <int kLanes, class T>
-DEVICE Vector<T, kLanes> load(const T* from) {
-  return *reinterpret_cast<const Vector<T, kLanes>*>(from);
-}
+// In pairs, or the compiler would give each half a register.
+template <int kLanes>
+struct Vector<Half, kLanes> {
+  Vector<unsigned, (kLanes + 1) / 2> pairs;
+  DEVICE float operator[](int lane) const { return widen(pairs[lane / 2], lane % 2); }
+};
 
 // Zeros, where it is not `real`.
 template <int kLanes, class T>
-DEVICE Vector<T, kLanes> load(const T* from, bool real) {
-  if constexpr (sizeof(T) * kLanes % 4 == 0) {
-    // In words, or the compiler would give each half a register.
-    constexpr int kWords = sizeof(T) * kLanes / 4;
-    Vector<unsigned, kWords> words = {};
-    if (real) words = load<kWords>(reinterpret_cast<const unsigned*>(from));
-    Vector<T, kLanes> values;
-    memcpy(&values, &words, sizeof values);
-    return values;
+DEVICE Vector<T, kLanes> load(const T* from, bool real = true) {
+  Vector<T, kLanes> values = {};
+  if constexpr (sizeof(T) * kLanes == 2) {
+    if (real) values.pairs.lanes[0] = from->bits;
   } else {
-    return real ? load<kLanes>(from) : Vector<T, kLanes>{};
+    if (real) values = *reinterpret_cast<const Vector<T, kLanes>*>(from);
   }
+  return values;
 }
 
 template <int kLanes>

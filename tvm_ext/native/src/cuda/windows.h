@@ -48,7 +48,7 @@ DEVICE void depthwise(const Layer& layer) {
   if constexpr (!Layer::kConstantWeights) await_inputs();
   Vector<typename Layer::Element, kLanes> weights[kTapsY * kTapsX];
   UNROLLED for (int tap = 0; tap < kTapsY * kTapsX; ++tap) {
-    weights[tap] = load<kLanes>(layer.weight + tap * Layer::kChannels + spot.channel, true);
+    weights[tap] = load<kLanes>(layer.weight + tap * Layer::kChannels + spot.channel);
   }
   if constexpr (Layer::kConstantWeights) await_inputs();
   if (spot.image >= Layer::kImages) return;
