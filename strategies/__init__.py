@@ -13,6 +13,7 @@ from tvm_ext.strategies import (
     gpu_conv2d,
     gpu_sequences,
     libraries,
+    nvidia,
     quantized,
 )
 
@@ -25,5 +26,6 @@ __all__ = [
     "gpu_conv2d",
     "gpu_sequences",
     "libraries",
+    "nvidia",
     "quantized",
 ]

@@ -1,6 +1,7 @@
 """The strategies for NVIDIA's GPUs: channels last, and on tensor cores if the precision allows."""
 
 import functools
+import math
 from dataclasses import replace
 
 from tvm.target import Target
@@ -30,11 +31,17 @@ from tvm_ext.workloads.epilogue import ALL_STEPS
 
 #: Above the templates for any GPU. TF32, where it is allowed, is one higher.
 _PLEVEL = 16
+_FEW_ROWS = 16
 
 
 def _plevel(target: Target) -> int:
-    """All of the kernels for NHWC lead or none, so that no layout is converted between them."""
-    return _PLEVEL if cores.available(targets.gpu(target), "float32") else 5
+    """All of the kernels for NHWC lead or none, so that no layout is converted between them.
+
+    Without tensor cores, Winograd on blocked channels is the faster.
+    """
+    precision = targets.precision(target)
+    leads = precision != "float32" and cores.available(targets.gpu(target), precision)
+    return _PLEVEL if leads else 5
 
 
 def _precisions(workload: Workload, target: Target) -> list[str]:
@@ -86,7 +93,12 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     if conv.in_channels <= IMAGE_CHANNELS:
         layouts = PLAIN, CHANNELS_LAST
         first = _products(
-            "conv2d.gemm_first_layer", products.first_layer, precisions, pack, layouts
+            "conv2d.gemm_first_layer",
+            products.first_layer,
+            precisions,
+            pack,
+            layouts,
+            _plevel(target),
         )
         first.implementations = [replace(each, converts=True) for each in first.implementations]
         return first
@@ -104,7 +116,10 @@ def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy:
 
 @register_strategy("dense", "cuda", dtypes=FLOATS)
 def dense(layer: Dense, target: Target) -> OpStrategy:
-    return _products("dense.gemm", products.dense, _precisions(layer, target), products.pack_dense)
+    """Without tensor cores, a tile's empty rows take their time."""
+    few = math.prod(layer.shape[:-1]) < _FEW_ROWS and targets.precision(target) == "float32"
+    precisions, plevel = _precisions(layer, target), 5 if few else _PLEVEL
+    return _products("dense.gemm", products.dense, precisions, products.pack_dense, plevel=plevel)
 
 
 @register_strategy("matmul", "cuda", dtypes=FLOATS)

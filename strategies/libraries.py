@@ -7,27 +7,29 @@ from typing import Any
 from tvm.target import Target
 
 from tvm_ext import targets, workloads
-from tvm_ext.kernels.layouts import ANY, CHANNELS_LAST, PLAIN
+from tvm_ext.kernels.layouts import ANY
 from tvm_ext.kernels.registry import Compute, OpStrategy, register_strategy
-from tvm_ext.schedules.libraries import calls, cudnn, dnnl, miopen, opencl_blas, products
+from tvm_ext.schedules.libraries import calls, dnnl, miopen, opencl_blas, products
 from tvm_ext.strategies import tolerances
 from tvm_ext.workloads import Conv2D, Dense, Matmul, Relu, Resize, Softmax, Workload, operands
 
 #: Whoever asks for a library gets it in place of our schedules, but not of their own.
-_PLEVEL = 18
-_NO_TRANSPOSED = "this route has no transposed convolution"
+PLEVEL = 18
+#: For pins and the tuner only.
+OFFERED = 4
+NO_TRANSPOSED = "this route has no transposed convolution"
 
 
-def _route(
+def route(
     workload: Workload, library: str, compute: Compute, reason: str = "", **options: Any
 ) -> OpStrategy:
     """A strategy with the library's implementation, or else with the `reason` against it."""
     strategy = OpStrategy()
-    _add(strategy, workload, library, compute, reason, **options)
+    add(strategy, workload, library, compute, reason, **options)
     return strategy
 
 
-def _add(
+def add(
     strategy: OpStrategy,
     workload: Workload,
     suffix: str,
@@ -43,42 +45,46 @@ def _add(
         strategy.decline(name, reason)
         return
     fuses = "all" if operands.takes_steps(workload) else ()
-    options = {"plevel": _PLEVEL, "fuses": fuses} | options
+    options = {"plevel": PLEVEL, "fuses": fuses} | options
     strategy.add_implementation(compute, calls.schedule, name, **options)
 
 
-def _transforms_apply(conv: Conv2D, target: Target) -> bool:
+def transforms_apply(conv: Conv2D, target: Target) -> bool:
     return targets.allows_winograd(target) and conv.kernel != (1, 1) and conv.groups == 1
 
 
-def _register_softmax_and_relu(library: str) -> None:
+def _register_softmax_and_relu(library: str, plevel: int = PLEVEL) -> None:
     @register_strategy("softmax", f"lib:{library}")
     def softmax(workload: Softmax, target: Target) -> OpStrategy:
-        return _route(workload, library, functools.partial(calls.softmax, library))
+        return route(workload, library, functools.partial(calls.softmax, library), plevel=plevel)
 
     @register_strategy("relu", f"lib:{library}")
     def relu(workload: Relu, target: Target) -> OpStrategy:
-        return _route(workload, library, functools.partial(calls.relu, library), layout=ANY)
+        return route(
+            workload, library, functools.partial(calls.relu, library), layout=ANY, plevel=plevel
+        )
 
 
 def _register_products(library: str) -> None:
     @register_strategy("conv2d", f"lib:{library}")
     def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         compute = functools.partial(opencl_blas.conv2d, library == "clblas")
-        return _route(conv, library, compute, opencl_blas.declines_conv2d(conv))
+        return route(conv, library, compute, opencl_blas.declines_conv2d(conv))
 
     @register_strategy("dense", f"lib:{library}")
     def dense(workload: Dense, target: Target) -> OpStrategy:
         compute = functools.partial(opencl_blas.dense, library == "clblas")
-        return _route(workload, library, compute, pack=opencl_blas.pack_dense)
+        return route(workload, library, compute, pack=opencl_blas.pack_dense)
 
     @register_strategy("matmul", f"lib:{library}")
     def matmul(workload: Matmul, target: Target) -> OpStrategy:
         compute = functools.partial(products.matmul, opencl_blas.GEMM, [library == "clblas"])
-        return _route(workload, library, compute)
+        return route(workload, library, compute)
 
 
-for _library in ("cudnn", "dnnl", "miopen"):
+# Ours fuse with their neighbours, and were as fast alone.
+_register_softmax_and_relu("cudnn", OFFERED)
+for _library in ("dnnl", "miopen"):
     _register_softmax_and_relu(_library)
 for _library in ("clblas", "clblast"):
     _register_products(_library)
@@ -88,7 +94,7 @@ for _library in ("clblas", "clblast"):
 def dnnl_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """oneDNN reads and writes our blocked layout."""
     cpu = targets.hardware(target)
-    return _route(
+    return route(
         *(conv, "dnnl", dnnl.conv2d, dnnl.declines_conv2d(conv)),
         layout=dnnl.layout(cpu, conv.in_channels),
         out_layout=dnnl.layout(cpu, conv.out_channels),
@@ -99,53 +105,29 @@ def dnnl_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
 @register_strategy("matmul", "lib:dnnl")
 def dnnl_matmul(workload: Matmul, target: Target) -> OpStrategy:
     """One primitive for the whole stack."""
-    return _route(workload, "dnnl", functools.partial(products.matmul, "dnnl_matmul", []))
+    return route(workload, "dnnl", functools.partial(products.matmul, "dnnl_matmul", []))
 
 
 @register_strategy("resize", "lib:dnnl")
 def dnnl_resize(resize: Resize, target: Target) -> OpStrategy:
     """Lanes do not mix in a resize, so it takes either layout."""
-    return _route(resize, "dnnl", dnnl.resize, dnnl.declines_resize(resize), layout=ANY)
-
-
-@register_strategy("conv2d", "lib:cudnn")
-def cudnn_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
-    """FFTs and Winograd are less exact, so the search among them is an implementation apart."""
-    strategy, tf32 = OpStrategy(), targets.precision(target) == "tf32"
-    if conv.transposed:
-        strategy.decline("conv2d.cudnn", _NO_TRANSPOSED)
-        return strategy
-    forms = [("cudnn", PLAIN, False, _PLEVEL), ("cudnn_nhwc", CHANNELS_LAST, False, 5)]
-    if _transforms_apply(conv, target):
-        forms.append(("cudnn_winograd", PLAIN, True, _PLEVEL + 1))
-    for suffix, layout, transforms, plevel in forms:
-        form = cudnn.Convolution(layout, transforms, tf32)
-        tolerance = tolerances.TF32 if tf32 else tolerances.WINOGRAD if transforms else None
-        options = {"plevel": plevel, "layout": layout, "pack": form.pack, "tolerance": tolerance}
-        _add(strategy, conv, suffix + "_tf32" * tf32, form.compute, "", **options)
-    return strategy
-
-
-@register_strategy("resize", "lib:cudnn")
-def cudnn_resize(resize: Resize, target: Target) -> OpStrategy:
-    """The spatial sampler is a bilinear resize, given a grid."""
-    return _route(resize, "cudnn", cudnn.resize, cudnn.declines_resize(resize), tables=cudnn.grid)
+    return route(resize, "dnnl", dnnl.resize, dnnl.declines_resize(resize), layout=ANY)
 
 
 @register_strategy("conv2d", "lib:miopen")
 def miopen_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """As for cuDNN, the search among FFTs and Winograd is an implementation apart."""
     compute = functools.partial(miopen.conv2d, False)
-    strategy = _route(conv, "miopen", compute, _NO_TRANSPOSED * conv.transposed)
-    if _transforms_apply(conv, target) and not conv.transposed:
+    strategy = route(conv, "miopen", compute, NO_TRANSPOSED * conv.transposed)
+    if transforms_apply(conv, target) and not conv.transposed:
         compute = functools.partial(miopen.conv2d, True)
-        _add(
+        add(
             strategy,
             conv,
             "miopen_winograd",
             compute,
             "",
-            plevel=_PLEVEL + 1,
+            plevel=PLEVEL + 1,
             tolerance=tolerances.WINOGRAD,
         )
     return strategy

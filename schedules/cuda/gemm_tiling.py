@@ -113,22 +113,52 @@ def candidates(gpu: Gpu, sizes: Sizes) -> list[Tiling]:
     return [each for each in found if each.shared_bytes <= gpu.shared_memory]
 
 
+def _resident(gpu: Gpu, tiling: Tiling) -> int:
+    """The blocks that fit a compute unit's shared memory and registers."""
+    registers = tiling.height * tiling.width + 56 * tiling.threads
+    by_memory = (gpu.shared_memory + 1024) // (tiling.shared_bytes + 1024)
+    return max(min(by_memory, 65536 // registers, 2048 // tiling.threads), 1)
+
+
+def _overlapping(*times: float) -> float:
+    """Of units that work at once, but not quite without waiting for each other."""
+    return sum(each**3 for each in times) ** (1 / 3)
+
+
 def cost(gpu: Gpu, sizes: Sizes, tiling: Tiling) -> float:
-    """The busiest compute unit's time, in cycles."""
-    per_core = ceil_div(tiling.blocks(sizes), gpu.cores)
+    """The busiest compute unit's time, in cycles. The constants are fitted on an H100."""
+    height, width, warps, core = tiling.height, tiling.width, tiling.threads // 32, tiling.core
+    is_fma, shares = core.precision == "float32", tiling.splits > 1
+    # A cluster lies within one group of compute units, so large ones leave some idle.
+    per_unit = math.ceil(tiling.blocks(sizes) / gpu.cores / (0.9 if tiling.splits > 2 else 1))
+    rounds = per_unit / min(_resident(gpu, tiling), per_unit)
+
     depth = ROW_BYTES // sizes.element_bytes
-    multiplying = tiling.height * tiling.width * depth / tiling.core.rate
-    loading = (tiling.height + tiling.width) * ROW_BYTES / 40
-    resident = max(min(per_core, gpu.shared_memory // tiling.shared_bytes, 8), 1)
-    ending = tiling.height * tiling.width / 8 * (1 + (tiling.splits > 1))
-    busy = per_core * (tiling.turns * math.hypot(multiplying, loading) + ending)
-    waiting = 1500 + 500 * (tiling.splits > 1) + tiling.turns * max(150, 800 / tiling.stages)
-    return busy + waiting * per_core / resident
+    multiplying = height * width * depth / core.rate * (1.36 if is_fma else 0.84)
+    rows_read = height * tiling.warps_across + width * tiling.warps_down / core.warps
+    reading = rows_read * (3 if is_fma else 1.17)
+    loading = (min(height, sizes.rows) + min(width, sizes.columns)) * ROW_BYTES / 49
+    ending = height * width * (0.42 if shares else 0.18)
+    busy = per_unit * (tiling.turns * _overlapping(multiplying, reading, loading) + ending)
+
+    # What one block would take if nothing were in its way.
+    ahead = tiling.stages - (1 + (core.warps > 1 and tiling.stages > 3)) * (
+        tiling.stages < tiling.turns
+    )
+    own = 0.83 * math.hypot(multiplying, reading) * max(4 / warps, 1)
+    turn = 107 + 270 / ahead + 0.56 * (height + width) / warps + own
+    alone = tiling.turns * turn + 340 + 26 * height * width / tiling.threads
+    alone += shares * (1090 + 94 * tiling.splits)
+    return 1900 + _overlapping(busy, alone * math.ceil(rounds))
 
 
 @functools.lru_cache(maxsize=1024)
 def best_tiling(gpu: Gpu, sizes: Sizes) -> Tiling:
     return min(candidates(gpu, sizes), key=lambda each: cost(gpu, sizes, each))
+
+
+def least_cost(gpu: Gpu, sizes: Sizes) -> float:
+    return cost(gpu, sizes, best_tiling(gpu, sizes))
 
 
 def choose(cfg: Config, sizes: Sizes) -> Tiling:

@@ -160,6 +160,10 @@ def dense(
     return gemm.product(cfg, sizes, sides, layer.epilogue, rest, constant_weights=known)
 
 
+def matmul_sizes(precision: str, layer: Matmul) -> Sizes:
+    return Sizes(*layer.sizes, in_pieces(layer.depth, layer.dtype), precision)
+
+
 def matmul(
     precision: str, cfg: Config, layer: Matmul, left: te.Tensor, right: te.Tensor, *rest: te.Tensor
 ) -> te.Tensor:
@@ -170,5 +174,5 @@ def matmul(
         gemm.aligned(left, layer.left, (batch, rows, layer.depth)),
         gemm.aligned(right, turned, (batch, columns, layer.depth)),
     )
-    sizes = Sizes(batch, rows, columns, in_pieces(layer.depth, layer.dtype), precision)
+    sizes = matmul_sizes(precision, layer)
     return gemm.product(cfg, sizes, sides, layer.epilogue, rest, scale=layer.scale)

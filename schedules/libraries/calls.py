@@ -27,18 +27,18 @@ def call(
 ) -> te.Tensor:
     """The tensor of `shape` that a function in native/src/routes makes of `inputs`."""
 
-    def whole(name: str, sizes: Sequence[int | Expr]) -> tirx.Buffer:
+    def whole(name: str, sizes: Sequence[int | Expr], dtype: str) -> tirx.Buffer:
         # By default `te.extern` gives a buffer an offset, which nothing binds for a stage.
-        return tirx.decl_buffer(sizes, "float32", name, layout=None)
+        return tirx.decl_buffer(sizes, dtype, name, layout=None)
 
     return te.extern(
         tuple(shape),
         list(inputs),
         lambda ins, outs: direct_call(f"tvm_ext_{function}", *ins, *outs, *map(int, numbers)),
         name=function,
-        dtype="float32",
-        in_buffers=[whole(each.op.name, each.shape) for each in inputs],
-        out_buffers=[whole(function, shape)],
+        dtype=inputs[0].dtype,
+        in_buffers=[whole(each.op.name, each.shape, each.dtype) for each in inputs],
+        out_buffers=[whole(function, shape, inputs[0].dtype)],
     )
 
 
@@ -61,10 +61,26 @@ def evenly_padded(conv: Conv2D, data: te.Tensor, layout: str) -> tuple[Conv2D, t
     def element(*at: Expr) -> Expr:
         y, x = at[rows] - top, at[rows + 1] - left
         inside = tirx.all(work_items.within(y, height), work_items.within(x, width))
-        return tirx.if_then_else(inside, data(*at[:rows], y, x, *at[rows + 2 :]), work_items.ZERO)
+        value = data(*at[:rows], y, x, *at[rows + 2 :])
+        return tirx.if_then_else(inside, value, tirx.const(0, data.dtype))
 
     padded = te.compute(layouts.physical_shape(shape, layout, 1), element, "padded")
     return replace(conv, shape=shape, padding=(0, 0, 0, 0)), padded
+
+
+def leading(steps: Epilogue, fused: Sequence[list[str]]) -> int:
+    """The length of the first of these runs with which the epilogue starts."""
+    kinds = [step.kind for step in steps]
+    return next((len(each) for each in fused if kinds[: len(each)] == each), 0)
+
+
+def as_data(operands: Sequence[te.Tensor], dtype: str) -> list[te.Tensor]:
+    """A library takes its bias in the type of the data."""
+
+    def cast(tensor: te.Tensor) -> te.Tensor:
+        return te.compute(tensor.shape, lambda *at: tensor[at].astype(dtype), "bias")
+
+    return [each if each.dtype == dtype else cast(each) for each in operands]
 
 
 def finished(
@@ -76,7 +92,8 @@ def finished(
 
     def element(*at: Expr) -> Expr:
         channel = at[1] * result.shape[4] + at[4] if len(at) == 5 else at[axis]
-        return epilogue.apply(steps, result(*at), operands, at, channel)
+        value = epilogue.apply(steps, result(*at).astype("float32"), operands, at, channel)
+        return value.astype(result.dtype)
 
     return te.compute(result.shape, element, "out")
 

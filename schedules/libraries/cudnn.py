@@ -12,7 +12,7 @@ from tvm_ext.workloads import Conv2D, Resize
 
 VERSION = 1
 
-_FUSED = (["bias", "residual", "relu"], ["bias", "relu"])
+FUSED = (["bias", "residual", "relu"], ["bias", "relu"])
 #: The sampler's coordinates run from -1 to 1 in float32, so their error grows with the input.
 _MOST_SAMPLED_SIDE = 64
 _MOST_SAMPLED_CHANNELS = 1024
@@ -34,13 +34,13 @@ class Convolution:
         self, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
     ) -> te.Tensor:
         """cuDNN fuses a bias and a residual only if a relu follows them."""
-        kinds, last = [step.kind for step in conv.epilogue], self.layout == layouts.CHANNELS_LAST
-        fused = next((len(each) for each in _FUSED if kinds[: len(each)] == each), 0)
+        fused, last = calls.leading(conv.epilogue, FUSED), self.layout == layouts.CHANNELS_LAST
         own = max(fused - 1, 0)
         even, data = calls.evenly_padded(conv, data, self.layout)
         shape = layouts.physical_shape(conv.out_shape, self.layout, 1)
         numbers = (*calls.geometry(even), last, self.transforms, self.tf32)
-        result = calls.call("cudnn_conv2d", [data, weight, *operands[:own]], shape, *numbers)
+        given = [data, weight, *calls.as_data(operands[:own], conv.dtype)]
+        result = calls.call("cudnn_conv2d", given, shape, *numbers)
         return calls.finished(result, conv.epilogue[fused:], operands[own:], 3 if last else 1)
 
 

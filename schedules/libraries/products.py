@@ -83,8 +83,8 @@ def matmul(
     operands = [layouts.reshaped(each, sums.shape) for each in inputs[2:]]
 
     def finish(*at: Expr) -> Expr:
-        scaled = sums(*at) * tirx.const(workload.scale, "float32")
-        return epilogue.apply(workload.epilogue, scaled, operands, at, 0)
+        scaled = sums(*at).astype("float32") * tirx.const(workload.scale, "float32")
+        return epilogue.apply(workload.epilogue, scaled, operands, at, 0).astype(workload.dtype)
 
     is_done = workload.scale == 1 and not workload.epilogue
     return sums if is_done else te.compute(sums.shape, finish, "out")

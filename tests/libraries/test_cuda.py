@@ -1,5 +1,6 @@
 """The CUDA schedules and the route to cuDNN: cross-compiled, and on hardware if there is any."""
 
+import contextlib
 import functools
 import re
 
@@ -24,9 +25,14 @@ NETWORK = routes.network()
 needs_a_gpu = pytest.mark.skipif(not tvm.cuda().exist, reason="no NVIDIA GPU")
 
 
+def on_cudnn(libs):
+    """Layers as small as these would not go to the library by themselves."""
+    return tvm_ext.pin("conv2d_3", "conv2d.cudnn") if libs else contextlib.nullcontext()
+
+
 @pytest.mark.parametrize("libs", [[], ["cudnn"]])
 def test_a_model_is_replayed_and_its_memory_all_planned(libs, tmp_path):
-    with tvm_ext.pin("conv2d_2", "conv2d.winograd_f2x3"):
+    with tvm_ext.pin("conv2d_2", "conv2d.winograd_f2x3"), on_cudnn(libs):
         plan = api.schedule(NETWORK, tvm_ext.target(SM_90, libs=libs))
     main = plan.lowered["main"].script()
     assert "cuda_graph.run_or_capture" in main
@@ -161,7 +167,8 @@ def test_a_failed_capture_leaves_the_device_usable():
 @needs_a_gpu
 @pytest.mark.parametrize("options", [{}, {"libs": ["cudnn"]}, {"on_host": ["resize"]}])
 def test_a_whole_model_is_replayed_on_new_inputs(options, tmp_path):
-    model = tvm_ext.compile(NETWORK, tvm_ext.target("cuda", **options))
+    with on_cudnn(options.get("libs")):
+        model = tvm_ext.compile(NETWORK, tvm_ext.target("cuda", **options))
     model.save(tmp_path / "net.so")
     on_cpu, loaded = tvm_ext.compile(NETWORK), tvm_ext.load(tmp_path / "net.so")
     for seed in range(3):

@@ -24,7 +24,9 @@ def applies(logged, target, implementation, workload):
     return bool(store.Store(logged, "the log").current(key, versions.code_hash(implementation)))
 
 
-@pytest.mark.parametrize("label", [each for each in templates.TARGETS if each != "cuda"])
+@pytest.mark.parametrize(
+    "label", [each for each in templates.TARGETS if each not in ("cuda", "cublas")]
+)
 def test_the_records_of_every_builtin_implementation(label):
     logged, forms = log.read(DATA / "builtin.jsonl"), templates.forms(label)
     target, names = templates.TARGETS[label](), {each.key.name for each in logged}

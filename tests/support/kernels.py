@@ -150,7 +150,7 @@ def bound(implementation, workload):
     if isinstance(workload, Relu) or getattr(workload, "mode", "") == "nearest":
         return 0
     if implementation.name.endswith("_tf32"):
-        return 5e-3
+        return 2e-3
     return 1e-4 if "winograd" in implementation.name else 1e-5
 
 

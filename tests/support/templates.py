@@ -16,6 +16,7 @@ TARGETS = {
     "clblas": lambda: tvm_ext.target("mali", host="cortex-a72", libs=["clblas"]),
     "clblast": lambda: tvm_ext.target("mali", host="cortex-a72", libs=["clblast"]),
     "cuda": lambda: tvm_ext.target(SM_90, host="cortex-a72", precision="tf32"),
+    "cublas": lambda: tvm_ext.target(SM_90, host="cortex-a72", libs=["cublas"]),
     "cudnn": lambda: tvm_ext.target(SM_90, host="cortex-a72", libs=["cudnn"]),
     "tf32": lambda: tvm_ext.target(SM_90, host="cortex-a72", libs=["cudnn"], tf32=True),
     "miopen": lambda: tvm_ext.target(GFX90A, host="cortex-a72", libs=["miopen"]),

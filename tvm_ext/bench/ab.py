@@ -37,7 +37,7 @@ class Subject:
 
 def layers_of(mod: tvm.IRModule, target: Target) -> list[Subject]:
     """A model's distinct layers, among neighbours that keep our own schedules."""
-    sites = survey(mod, targets.target(target, libs=[], tf32=False), joins_chains=False)
+    sites = survey(mod, targets.target(target, libs=[]), joins_chains=False)
     footprint = sum(operands.weight_bytes(site.anchor.workload) for site in sites)
     names = defaultdict(list)
     for site in sites:

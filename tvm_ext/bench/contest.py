@@ -57,15 +57,18 @@ class Conditions:
     tf32: bool = False
     #: The tuning logs in force that have records of this hardware.
     records: Sequence[str] = ()
+    precision: str = "float32"
 
     @classmethod
     def of(cls, target: Target) -> "Conditions":
         sources = [each.source for each in store.in_force(record.machine(target))]
-        return cls(targets.libs(target), targets.precision(target) == "tf32", sources)
+        precision = targets.precision(target)
+        return cls(targets.libs(target), precision == "tf32", sources, precision)
 
     def __str__(self) -> str:
-        libs = (", ".join(self.libs) or "none") + ", with TF32" * self.tf32
-        return f"Libraries: {libs}. Tuning records: {', '.join(self.records) or 'none'}."
+        libs, records = (", ".join(each) or "none" for each in (self.libs, self.records))
+        reduced = f" Precision: {self.precision}." * (self.precision != "float32")
+        return f"Libraries: {libs}. Tuning records: {records}.{reduced}"
 
 
 @dataclass

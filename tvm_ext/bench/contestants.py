@@ -57,7 +57,7 @@ class Job:
 def build(name: str, mod: tvm.IRModule, target: Target) -> Model:
     """One of `BUILDS`."""
     if name in ("tvm", NO_LIBS):
-        target = targets.target(target, libs=[], tf32=False)
+        target = targets.target(target, libs=[])
     settings: dict[str, AbstractContextManager[None]] = {
         "tvm": disabled(),
         NO_RECORDS: store.applying(None),

@@ -15,6 +15,7 @@ from tvm_ext.accuracy.bounds import Judge
 from tvm_ext.accuracy.references import Reference
 from tvm_ext.checking.verdicts import Difference
 from tvm_ext.frontends.provenance import Tensor
+from tvm_ext.kernels.half_storage import HALF
 from tvm_ext.passes import graph, survey
 from tvm_ext.runtime.model import Model
 from tvm_ext.support import progress
@@ -48,7 +49,10 @@ def first(
         if not (verdict := judge(str(probe.key), *results)).ok:
             names = _layers(stored[probe.variable], agreeing)
             layers = {each.name: each.implementation for each in model.layers if each.name in names}
-            return Difference(probe.node, layers, verdict)
+            halves = {it.name for it in model.layers if it.workload and it.workload.dtype == HALF}
+            with np.errstate(over="ignore"):
+                overflows = bool(halves & names) and np.isinf(results[1].astype(HALF)).any()
+            return Difference(probe.node, layers, verdict, bool(overflows))
         agreeing.add(stored[probe.variable])
     return None
 

@@ -14,6 +14,8 @@ class Difference:
     #: Each layer's name, with its implementation. A node without a strategy has none.
     layers: dict[str, str]
     verdict: Verdict
+    #: Whether the reference has values there that float16 cannot hold.
+    overflows: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Report:
             layers = ", ".join(f"{name} ({kind})" for name, kind in first.layers.items())
             place = f"{layers}, at {first.node}" if layers else first.node
             lines.append(f"The first layer that differs: {place}, by {first.verdict.error:.2g}.")
+            if first.overflows:
+                pins = " ".join(f"--pin {name}=float32" for name in first.layers)
+                lines.append(f"Its values overflow float16. Keep it in float32: {pins}")
         elif not self.ok:
             lines.append("No layer differs when each one's result is kept: suspect their fusion.")
         return "\n".join(lines)

@@ -1,5 +1,6 @@
 """`tvm-ext bench`."""
 
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -52,6 +53,7 @@ def bench(
     ] = None,
     target: options.Target = None,
     libs: options.Libs = None,
+    precision: options.Precision = None,
     tf32: options.Tf32 = False,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
@@ -104,7 +106,7 @@ def bench(
         winograd,
         tuple(plugin or ()),
         tuple(map(str, tuning_records or ())),
-        options.placement(device, None, on_host, strict) | options.libraries(libs, tf32),
+        options.placement(device, None, on_host, strict) | options.computing(libs, precision, tf32),
     )
     board = (rpc_tracker, rpc_key)
     with options.applying(tuning_records), terminal.showing_progress():
@@ -169,6 +171,8 @@ def _layers(
     runner.min_repeat_ms = _TURN_MILLISECONDS
     trials = Trials(autotvm.measure_option(runner=runner), target)
     if workload:
+        if targets.precision(target) == "float16":
+            workload = dataclasses.replace(workload, dtype="float16")
         subjects = [ab.Subject(workload.op, workload)]
     elif not (subjects := ab.layers_of(api.prepare(contest.source, contest.shapes), target)):
         raise Error(f"{contest.source} has no layer with a strategy.", "See tvm-ext explain.")

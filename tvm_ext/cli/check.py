@@ -18,7 +18,9 @@ def check(
     winograd: options.Winograd = True,
     plugin: options.Plugins = None,
     libs: options.Libs = None,
+    precision: options.Precision = None,
     tf32: options.Tf32 = False,
+    pin: options.Pins = None,
     device: options.Device = None,
     host: options.Host = None,
     on_host: options.OnHost = None,
@@ -33,7 +35,9 @@ def check(
             "Give the model that it was made from, and the same options.",
         )
     options.plugins(plugin)
-    settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
+    settings = options.placement(device, host, on_host, strict) | options.computing(
+        libs, precision, tf32
+    )
     shapes = options.shapes(input_shapes)
     with (
         options.applying(tuning_records),

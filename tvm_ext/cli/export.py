@@ -36,7 +36,9 @@ def export(
     tuning_records: options.Records = None,
     plugin: options.Plugins = None,
     libs: options.Libs = None,
+    precision: options.Precision = None,
     tf32: options.Tf32 = False,
+    pin: options.Pins = None,
     device: options.Device = None,
     host: options.Host = None,
     on_host: options.OnHost = None,
@@ -50,7 +52,9 @@ def export(
         raise Error("--name, --small and --with-avx512 need --standalone.", "Add that flag.")
     check_destination(output)
     options.plugins(plugin)
-    settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
+    settings = options.placement(device, host, on_host, strict) | options.computing(
+        libs, precision, tf32
+    )
     shapes = options.shapes(input_shapes)
     if standalone:
         deploy.export_standalone(

@@ -56,7 +56,9 @@ def compile_command(
     winograd: options.Winograd = True,
     plugin: options.Plugins = None,
     libs: options.Libs = None,
+    precision: options.Precision = None,
     tf32: options.Tf32 = False,
+    pin: options.Pins = None,
     device: options.Device = None,
     host: options.Host = None,
     on_host: options.OnHost = None,
@@ -72,7 +74,9 @@ def compile_command(
     dumps = {form: Path(f"{output}.{_CODE_FORMS[form]}") for form in forms}
     overwriting.declare(source, output, *dumps.values())
     options.plugins(plugin)
-    settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
+    settings = options.placement(device, host, on_host, strict) | options.computing(
+        libs, precision, tf32
+    )
     chosen = options.resolved(target, winograd=winograd, **settings)
     if "cl" in forms and not targets.is_gpu(chosen):
         raise Error("A model for a CPU has no OpenCL code to dump.", "Add --target opencl.")
@@ -108,7 +112,9 @@ def run(
     winograd: options.Winograd = True,
     plugin: options.Plugins = None,
     libs: options.Libs = None,
+    precision: options.Precision = None,
     tf32: options.Tf32 = False,
+    pin: options.Pins = None,
     device: options.Device = None,
     host: options.Host = None,
     on_host: options.OnHost = None,
@@ -124,10 +130,14 @@ def run(
         on_host,
         strict,
         libs,
+        precision,
         tf32,
+        pin,
     )
     compiled = _is_compiled(source, *for_compiling, not winograd)
-    settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
+    settings = options.placement(device, host, on_host, strict) | options.computing(
+        libs, precision, tf32
+    )
     overwriting.declare(source, outputs)
     options.plugins(plugin)
     with options.applying(tuning_records), terminal.showing_progress():
@@ -173,15 +183,21 @@ def explain(
     winograd: options.Winograd = True,
     plugin: options.Plugins = None,
     libs: options.Libs = None,
+    precision: options.Precision = None,
     tf32: options.Tf32 = False,
+    pin: options.Pins = None,
     device: options.Device = None,
     host: options.Host = None,
     on_host: options.OnHost = None,
     strict: options.Strict = False,
 ) -> None:
     """Show each layer's implementation, and why it won, for a model or a compiled .so."""
-    settings = options.placement(device, host, on_host, strict) | options.libraries(libs, tf32)
-    if _is_compiled(source, target, input_shapes, plugin, tuning_records, settings, not winograd):
+    settings = options.placement(device, host, on_host, strict) | options.computing(
+        libs, precision, tf32
+    )
+    if _is_compiled(
+        source, target, input_shapes, plugin, tuning_records, settings, pin, not winograd
+    ):
         manifest = saved.read_manifest(source)
     else:
         options.plugins(plugin)

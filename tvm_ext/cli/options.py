@@ -11,6 +11,7 @@ from tvm.target import Target as TvmTarget
 
 from tvm_ext import api, targets
 from tvm_ext.cli import overwriting
+from tvm_ext.kernels import overrides
 from tvm_ext.records import record, store
 from tvm_ext.support.errors import Error
 from tvm_ext.support.plugins import import_plugins
@@ -43,9 +44,31 @@ Strict = Annotated[
     bool, typer.Option("--strict", help="GPUs: refuse other layers that the device cannot run.")
 ]
 Libs = Annotated[
-    str | None, typer.Option(help="Vendor libraries: cudnn, dnnl, miopen, clblas or clblast.")
+    str | None,
+    typer.Option(help="Vendor libraries: cudnn, cublas, dnnl, miopen, clblas or clblast."),
 ]
-Tf32 = Annotated[bool, typer.Option("--tf32", help="Let cuDNN compute in TF32.")]
+Precision = Annotated[str | None, typer.Option(help="float32 (the default), tf32 or float16.")]
+Tf32 = Annotated[bool, typer.Option("--tf32", help="The same as --precision tf32.")]
+
+
+def _pinned(context: typer.Context, wishes: list[str] | None) -> list[str] | None:
+    """They hold until the command ends."""
+    for wish in wishes or ():
+        layer, _, implementation = map(str.strip, wish.partition("="))
+        if not (layer and implementation):
+            raise Error(f"--pin is {wish!r}.", "Write conv2d_3=float32 or conv2d_3=conv2d.direct.")
+        context.with_resource(overrides.pin(layer, implementation))
+    return wishes
+
+
+Pins = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="LAYER=NAME",
+        callback=_pinned,
+        help="An implementation for one layer, or float32. May be repeated.",
+    ),
+]
 InputShapes = Annotated[str | None, typer.Option(help='Such as "x:[1,3,224,224] mask:[1,8]".')]
 Winograd = Annotated[bool, typer.Option(help="Winograd is faster, but spreads a NaN over a tile.")]
 Plugins = Annotated[
@@ -86,9 +109,10 @@ def placement(
     return {name: value for name, value in given.items() if value}
 
 
-def libraries(libs: str | None, tf32: bool) -> dict[str, Any]:
-    """Whichever of the flags for libraries are given, as options of `tvm_ext.target`."""
-    return {name: value for name, value in {"libs": libs, "tf32": tf32}.items() if value}
+def computing(libs: str | None, precision: str | None, tf32: bool) -> dict[str, Any]:
+    """Whichever of the flags for libraries and precision are given, as options of a target."""
+    given = {"libs": libs, "precision": precision, "tf32": tf32}
+    return {name: value for name, value in given.items() if value}
 
 
 def runner(

@@ -37,6 +37,7 @@ def tune(
     layers: Annotated[str, typer.Option(help='Only these, such as "conv2d_3,dense*".')] = "",
     target: options.Target = None,
     libs: options.Libs = None,
+    precision: options.Precision = None,
     tf32: options.Tf32 = False,
     device: options.Device = None,
     input_shapes: options.InputShapes = None,
@@ -71,7 +72,7 @@ def tune(
     budget = campaign.Budget(trials, minutes and started + 60 * minutes, early_stopping)
     try:
         with terminal.showing_progress():
-            settings = options.placement(device) | options.libraries(libs, tf32)
+            settings = options.placement(device) | options.computing(libs, precision, tf32)
             runner, chosen = options.runner(
                 rpc_tracker, rpc_key, timeout, target, winograd=winograd, **settings
             )
@@ -82,7 +83,7 @@ def tune(
             if not tasks:
                 raise Error(
                     f"{source} has no layer to tune{' among those asked for' * bool(ops)}.",
-                    "Only float32 layers of fixed shapes have templates: see tvm-ext explain.",
+                    "Only layers of fixed shapes have templates: see tvm-ext explain.",
                 )
             run = campaign.Campaign(tasks, getattr(autotvm, _TUNERS[tuner]), bench, log, seed)
             run.run(budget)
@@ -97,7 +98,8 @@ def tune(
     if targets.is_emulated(chosen):
         print("These times are an emulator's. They apply to no real board.")
     command = ["tvm-ext", "compile", source, "--target", options.target_text(chosen, target)]
-    command += ["--libs", libs, *["--tf32"] * tf32] if libs else []
+    command += ["--libs", libs] if libs else []
+    command += ["--precision", targets.precision(chosen)] if precision or tf32 else []
     command += ["--device", device] if device else []
     command += ["--input-shapes", input_shapes] if input_shapes else []
     command += source.reading.flags() if hasattr(source, "reading") else []

@@ -52,10 +52,10 @@ def _dnnl_version(library: ctypes.CDLL) -> Version:
     return tuple(library.dnnl_version()[:3])
 
 
-def _cudnn_version(library: ctypes.CDLL) -> Version:
+def _nvidia_version(function: str, library: ctypes.CDLL) -> Version:
     parts = [ctypes.c_int() for _ in range(3)]
     for position, part in enumerate(parts):
-        library.cudnnGetProperty(position, ctypes.byref(part))
+        library[function](position, ctypes.byref(part))
     return tuple(part.value for part in parts)
 
 
@@ -80,9 +80,20 @@ LIBRARIES = {
             files=("libcudnn.so.9", "libcudnn.so.8", "libcudnn.so.7"),
             route="cudnn",
             install="pip install nvidia-cudnn-cu13",
-            version=_cudnn_version,
+            version=functools.partial(_nvidia_version, "cudnnGetProperty"),
             oldest=(8,),
             wheel_folder="nvidia/cudnn/lib",
+        ),
+        Library(
+            name="cublas",
+            title="cuBLAS",
+            kind="cuda",
+            files=("libcublasLt.so.13", "libcublasLt.so.12"),
+            route="cublas",
+            install="pip install nvidia-cublas",
+            version=functools.partial(_nvidia_version, "cublasLtGetProperty"),
+            oldest=(12,),
+            wheel_folder="nvidia/cu13/lib",
         ),
         Library(
             name="dnnl",

@@ -13,7 +13,7 @@ import numpy as np
 from tvm_ext.hardware import libraries, probe
 from tvm_ext.runtime import calls, explain, saved
 from tvm_ext.runtime.library import Library
-from tvm_ext.runtime.signature import Given, Signature
+from tvm_ext.runtime.signature import Given, Signature, is_on_cuda
 from tvm_ext.support import files, forking
 from tvm_ext.support.errors import Error
 
@@ -81,9 +81,14 @@ class Model:
         return explain.render(self._manifest)
 
     def run(self, /, *args: Given, **kwargs: Given) -> list[np.ndarray]:
-        """Run on this machine. Inputs go by position or by name; outputs come in their order."""
-        arrays = self.signature.bind(args, kwargs)
-        return (self._run or self._start())(arrays)
+        """Run on this machine. Inputs go by position or by name; outputs come in their order.
+
+        Given tensors of PyTorch or CuPy on its device, a CUDA model returns such tensors too.
+        """
+        given, takes = self.signature.ordered(args, kwargs), self._manifest.kind == "cuda"
+        pairs = zip(self.signature.inputs, given, strict=True)
+        inputs = [x if takes and is_on_cuda(x) else port.accept(x) for port, x in pairs]
+        return (self._run or self._start())(inputs)
 
     def _start(self) -> Run:
         with _starting.value:

@@ -14,8 +14,17 @@ if TYPE_CHECKING:
 #: What a user may pass for a tensor: anything that NumPy makes an array of, or that has `numpy()`.
 Given: TypeAlias = Any
 
+_DLPACK_CUDA = 2
 INPUT_NAMES = "tvm_ext.input_names"
 OUTPUT_NAMES = "tvm_ext.output_names"
+
+
+def is_on_cuda(given: Given) -> bool:
+    """Whether it is another library's tensor on a CUDA device. TVM's own are copied, as arrays."""
+    is_foreign = hasattr(given, "__dlpack_device__") and not type(given).__module__.startswith(
+        "tvm"
+    )
+    return is_foreign and given.__dlpack_device__()[0] == _DLPACK_CUDA
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Port:
             array = np.asarray(given.numpy() if hasattr(given, "numpy") else given)
         except (ValueError, TypeError, RuntimeError) as error:
             raise Error(f"The input {self.name!r} is not an array: {error}") from None
-        self._check_shape(array.shape)
+        self.check_shape(array.shape)
         wanted = self.numpy_dtype
         if array.dtype != wanted:
             integers = array.dtype.kind in "iu" and wanted.kind in "iu"
@@ -64,7 +73,7 @@ class Port:
                 )
         return np.asarray(array, wanted, order="C")
 
-    def _check_shape(self, shape: tuple[int, ...]) -> None:
+    def check_shape(self, shape: tuple[int, ...]) -> None:
         if self.shape is None or shape == self.shape:
             return
         pairs = zip(self.shape, shape, strict=False)
@@ -111,9 +120,13 @@ class Signature:
         )
 
     def bind(self, args: Sequence[Given], kwargs: Mapping[str, Given]) -> list[np.ndarray]:
+        """`ordered`, as arrays."""
+        return list(map(Port.accept, self.inputs, self.ordered(args, kwargs)))
+
+    def ordered(self, args: Sequence[Given], kwargs: Mapping[str, Given]) -> list[Given]:
         """The inputs in order, given by position, by name, or as one mapping of names."""
         if len(args) == 1 and isinstance(args[0], Mapping):
-            return self.bind((), {**args[0], **kwargs})
+            return self.ordered((), {**args[0], **kwargs})
         names = [port.name for port in self.inputs]
         if len(args) > len(names):
             raise Error(f"{len(args)} inputs were given.", f"The model takes {self._listed()}.")
@@ -126,7 +139,7 @@ class Signature:
             given[name] = value
         if missing := [repr(name) for name in names if name not in given]:
             raise Error(f"No value for {', '.join(missing)}.", f"The model takes {self._listed()}.")
-        return [port.accept(given[port.name]) for port in self.inputs]
+        return [given[name] for name in names]
 
     def _listed(self) -> str:
         return "; ".join(map(str, self.inputs)) or "no input"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 import tvm
@@ -12,9 +13,10 @@ from tvm import relax
 
 from tvm_ext._tvm import patching
 from tvm_ext.native import opencl
-from tvm_ext.runtime import pool
+from tvm_ext.runtime import device_tensors, pool
 from tvm_ext.runtime.library import Library
 from tvm_ext.runtime.saved import Manifest
+from tvm_ext.runtime.signature import Given, is_on_cuda
 from tvm_ext.support import forking
 from tvm_ext.support.errors import Error, gist
 from tvm_ext.targets import gpu_targets
@@ -52,20 +54,28 @@ class Machines:
         self._turn = threading.Lock() if manifest.on_gpu else contextlib.nullcontext()
         self._idle: list[_Machine] = []
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def __call__(self, inputs: Sequence[Given]) -> list[Given]:
         if self._manifest.on_gpu:
             forking.check_gpu_usable()
-        run = functools.partial(self._run, inputs)
-        with self._turn:
+        library = next(map(device_tensors.library_of, filter(is_on_cuda, inputs)), None)
+        if library and self._uses_cpu:
+            raise Error(
+                "This model runs some layers on the host, so it takes no tensors on the device.",
+                "Give it arrays; explain() shows those layers.",
+            )
+        run = functools.partial(self._run, inputs, library)
+        is_cuda = self._manifest.kind == "cuda"
+        stream = device_tensors.on_the_stream(library, self._device)
+        with stream if is_cuda else self._turn:
             return pool.call(run, self._adopted) if self._uses_cpu else run()
 
-    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def _run(self, inputs: Sequence[Given], library: ModuleType | None) -> list[Given]:
         try:
             machine = self._idle.pop()
         except IndexError:
             machine = _Machine(self._code, self._manifest, self._device)
         try:
-            return machine.run(inputs)
+            return machine.run(inputs, library)
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             raise Error(f"The model failed on these inputs: {gist(error)}") from error
         finally:
@@ -81,11 +91,18 @@ class _Machine:
     ) -> None:
         with patching.disabled():  # Our patch would give this thread a pool of TVM's.
             self._main = relax.VirtualMachine(code, device)["main"]
-        self._facts, self._device = manifest.target, device
+        self._facts, self._ports, self._device = manifest.target, manifest.signature.inputs, device
         self._inputs: dict[int, tuple[tvm.runtime.Tensor, np.ndarray | None]] = {}
 
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        results = _leaves(self._main(*(self._staged(*each) for each in enumerate(inputs))))
+    def run(self, inputs: Sequence[Given], library: ModuleType | None) -> list[Given]:
+        """With a `library`, the outputs stay on the device, as its tensors."""
+        tensors = [
+            device_tensors.accepted(port, x, self._device) if is_on_cuda(x) else self._staged(at, x)
+            for at, (port, x) in enumerate(zip(self._ports, inputs, strict=True))
+        ]
+        results = _leaves(self._main(*tensors))
+        if library:
+            return [library.from_dlpack(each) for each in results]
         outputs: list[np.ndarray] = []
         for position, result in enumerate(results):
             array = _array(result, position in self._facts.get("shared_outputs", ()))

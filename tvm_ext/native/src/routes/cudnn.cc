@@ -2,22 +2,10 @@
 
 #include "cudnn.h"
 
-#include <tvm/ffi/extra/c_env_api.h>
-
-#include <algorithm>
-
 namespace {
-
-// An algorithm that needs more than this is left out of the search.
-constexpr size_t kMostWorkspace = size_t{1} << 30;
 
 const Cudnn& lib() {
   static const Cudnn loaded;
-  return loaded;
-}
-
-const Driver& driver() {
-  static const Driver loaded;
   return loaded;
 }
 
@@ -25,9 +13,9 @@ void Check(int status) {
   if (status) Fail(std::string("cuDNN failed: ") + lib().cudnnGetErrorString(status) + ".");
 }
 
-Owned Tensor(int n, int c, int h, int w, int layout = kChannelsFirst) {
+Owned Tensor(int n, int c, int h, int w, int layout = kChannelsFirst, int type = kFloat) {
   return Make(lib().cudnnCreateTensorDescriptor, lib().cudnnDestroyTensorDescriptor,
-              lib().cudnnSetTensor4dDescriptor, layout, kFloat, n, c, h, w);
+              lib().cudnnSetTensor4dDescriptor, layout, type, n, c, h, w);
 }
 
 Owned TensorOf(const DLTensor& t) {
@@ -39,41 +27,10 @@ Owned Relu() {
               lib().cudnnSetActivationDescriptor, kRelu, kKeepNan, 0.0);
 }
 
-// By device.
-struct Common {
-  std::map<int, Owned> handles;
-  std::map<int, std::pair<size_t, std::shared_ptr<void>>> largest_workspace;
-};
-
-// The device's handle, on the stream that TVM is using.
 Handle OnStream(const Call& call) {
-  DLDevice device = call.device();
-  Owned& handle = kept->common->handles[device.device_id];
-  if (!handle.get()) {
-    Handle made = nullptr;
-    Check(lib().cudnnCreate(&made));
-    handle = Owned(made, lib().cudnnDestroy);
-  }
-  Check(lib().cudnnSetStream(handle, TVMFFIEnvGetStream(device.device_type, device.device_id)));
+  Handle handle = HandleFor(call, lib().cudnnCreate, lib().cudnnDestroy);
+  Check(lib().cudnnSetStream(handle, StreamFor(call)));
   return handle;
-}
-
-// Null if the device has no room.
-std::shared_ptr<void> Allocate(size_t bytes) {
-  void* data = nullptr;
-  if (driver().cuMemAlloc_v2(&data, std::max<size_t>(bytes, 1))) return nullptr;
-  return std::shared_ptr<void>(data, driver().cuMemFree_v2);
-}
-
-// Layers share the largest so far. Each keeps the one that it got: a CUDA graph holds its address.
-std::shared_ptr<void> Workspace(const Call& call, size_t bytes) {
-  auto& [size, memory] = kept->common->largest_workspace[call.device().device_id];
-  if (!memory || size < bytes) {
-    size = bytes > kMostWorkspace / 8 ? bytes : std::max(bytes, 2 * size);
-    memory = Allocate(size);
-  }
-  if (!memory) Fail("The GPU has no memory left for cuDNN's workspace. Use a smaller batch.");
-  return memory;
 }
 
 // Tensors: data, weights, [bias, [residual]], result. With a bias, a relu follows.
@@ -83,17 +40,18 @@ class Convolution : public Plan {
   explicit Convolution(const Call& call) {
     Geometry g(call);
     int layout = call.number(Geometry::kCount) ? kChannelsLast : kChannelsFirst;
-    x_ = Tensor(g.batch, g.in_channels, g.height, g.width, layout);
-    y_ = Tensor(g.batch, g.out_channels, g.out_height, g.out_width, layout);
-    bias_ = Tensor(1, g.out_channels, 1, 1, layout);
+    int type = TypeOf(call.tensor(0));
+    x_ = Tensor(g.batch, g.in_channels, g.height, g.width, layout, type);
+    y_ = Tensor(g.batch, g.out_channels, g.out_height, g.out_width, layout, type);
+    bias_ = Tensor(1, g.out_channels, 1, 1, layout, type);
     w_ = Make(lib().cudnnCreateFilterDescriptor, lib().cudnnDestroyFilterDescriptor,
-              lib().cudnnSetFilter4dDescriptor, kFloat, layout, g.out_channels,
+              lib().cudnnSetFilter4dDescriptor, type, layout, g.out_channels,
               g.in_channels / g.groups, g.kernel[0], g.kernel[1]);
     conv_ = Make(lib().cudnnCreateConvolutionDescriptor, lib().cudnnDestroyConvolutionDescriptor,
                  lib().cudnnSetConvolution2dDescriptor, g.before[0], g.before[1], g.strides[0],
                  g.strides[1], g.dilation[0], g.dilation[1], kCrossCorrelation, kFloat);
     Check(lib().cudnnSetConvolutionGroupCount(conv_, g.groups));
-    int math = call.number(Geometry::kCount + 2) ? kAllowTf32 : kOnlyFma;
+    int math = type != kFloat ? kTensorCores : call.number(Geometry::kCount + 2) ? kAllowTf32 : kOnlyFma;
     Check(lib().cudnnSetConvolutionMathType(conv_, math));
     Search(call, call.number(Geometry::kCount + 1) ? kAlgorithms : kFirstTransformingAlgorithm);
     workspace_ = Workspace(call, workspace_bytes_);

@@ -1,13 +1,13 @@
-// The part of cuDNN's C interface that the route calls, and the driver's allocator.
+// The part of cuDNN's C interface that the route calls.
 #pragma once
 
-#include "descriptors.h"
+#include "nvidia.h"
 
 namespace {
 
 enum : int {
   kFloat = 0, kChannelsFirst = 0, kChannelsLast = 1, kCrossCorrelation = 1,
-  kAllowTf32 = 0, kOnlyFma = 3, kRelu = 1, kKeepNan = 1, kBilinear = 0,
+  kAllowTf32 = 0, kTensorCores = 1, kOnlyFma = 3, kRelu = 1, kKeepNan = 1, kBilinear = 0,
   kSoftmax = 1, kLogSoftmax = 2, kAlongChannels = 1,
   kFirstTransformingAlgorithm = 4, kAlgorithms = 8,  // Those from 4 on are FFTs and Winograd.
 };
@@ -61,12 +61,6 @@ struct Cudnn : Library {
   TVM_EXT_CUDNN(SpatialTfSamplerForward, Handle, Handle, Scalar, Handle, void*, void*, Scalar,
                 Handle, void*);
 #undef TVM_EXT_CUDNN
-};
-
-struct Driver : Library {
-  Driver() : Library(nullptr, {"libcuda.so.1"}, "NVIDIA's driver (libcuda.so.1) was not found.") {}
-  TVM_EXT_FUNCTION(int, cuMemAlloc_v2, void**, size_t);
-  TVM_EXT_FUNCTION(int, cuMemFree_v2, void*);
 };
 
 }  // namespace

@@ -86,6 +86,7 @@ class Call {
   Key key() const {
     Key key{device().device_id, tensors_};
     for (int at = 0; at < tensors_; ++at) {
+      key.push_back(tensor(at).dtype.bits);
       key.insert(key.end(), tensor(at).shape, tensor(at).shape + tensor(at).ndim);
     }
     for (int at = 0; at < count_ - tensors_; ++at) key.push_back(number(at));
