@@ -92,13 +92,10 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     precisions, pack = _precisions(conv, target), products.pack_conv2d
     if conv.in_channels <= IMAGE_CHANNELS:
         layouts = PLAIN, CHANNELS_LAST
+        # Patches that do not overlap become tokens, which are read with channels last.
+        plevel = _PLEVEL if conv.kernel == conv.strides != (1, 1) else _plevel(target)
         first = _products(
-            "conv2d.gemm_first_layer",
-            products.first_layer,
-            precisions,
-            pack,
-            layouts,
-            _plevel(target),
+            "conv2d.gemm_first_layer", products.first_layer, precisions, pack, layouts, plevel
         )
         first.implementations = [replace(each, converts=True) for each in first.implementations]
         return first

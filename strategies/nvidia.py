@@ -25,7 +25,7 @@ from tvm_ext.strategies.libraries import (
 from tvm_ext.workloads import Conv2D, Dense, Matmul, Resize, Workload, operands
 
 #: What a library's large products reach of the cores' peak, and its start in cycles, on an H100.
-_SHARE = {"cublas": 0.68, "cudnn": 0.5}
+_SHARE = {"cublas": 0.68, "cudnn": 0.42}
 _START = 9000
 #: The bytes that a compute unit moves in a cycle, when all are at it.
 _BANDWIDTH = 12

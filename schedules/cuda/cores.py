@@ -14,6 +14,8 @@ class Core:
     capabilities: range
     #: The multiply-adds of one compute unit in a cycle.
     rate: int
+    #: What the cost model multiplies their time by, as fitted beside its other terms.
+    pace: float = 0.9
     #: The warps, one below the other, that make one product together.
     warps: int = 1
     #: Whether its sums can be the next product's left side, as attention needs.
@@ -23,12 +25,12 @@ class Core:
 _LATER = 1000
 #: The fastest first.
 CORES = (
-    Core("Wgmma", "float16", range(90, 91), 2048, warps=4, chains=False),
+    Core("Wgmma", "float16", range(90, 91), 2048, 0.7, warps=4, chains=False),
     Core("Mma<false>", "float16", range(80, _LATER), 1024),
     Core("Mma<false>", "float16", range(75, 80), 512),
     Core("Quads", "float16", range(70, 75), 512, chains=False),
     Core("Mma<true>", "tf32", range(80, _LATER), 512),
-    Core("Fma", "float32", range(70, _LATER), 128),
+    Core("Fma", "float32", range(70, _LATER), 128, 1.45),
 )
 
 

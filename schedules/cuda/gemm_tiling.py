@@ -17,10 +17,10 @@ ROW_BYTES = 128
 _TILES = (
     *((16, 16, 1, 1), (16, 32, 1, 2), (16, 64, 1, 4), (32, 32, 2, 2), (32, 64, 2, 2)),
     *((32, 64, 1, 4), (32, 128, 1, 4), (64, 16, 4, 1), (64, 32, 4, 1), (64, 32, 2, 2)),
-    *((64, 64, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 128, 4, 1), (64, 128, 4, 2)),
-    *((64, 128, 1, 4), (128, 16, 4, 1), (128, 32, 4, 1), (128, 64, 4, 1), (128, 64, 8, 1)),
-    *((128, 64, 2, 2), (128, 128, 8, 1), (128, 128, 2, 4), (128, 256, 8, 1), (256, 64, 8, 1)),
-    *((256, 128, 8, 1), (64, 96, 4, 1), (128, 96, 8, 1), (128, 192, 8, 1), (192, 128, 12, 1)),
+    *((64, 64, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 96, 4, 1), (64, 128, 4, 1)),
+    *((64, 128, 4, 2), (64, 128, 1, 4), (128, 16, 4, 1), (128, 32, 4, 1), (128, 64, 4, 1)),
+    *((128, 64, 8, 1), (128, 64, 2, 2), (128, 96, 8, 1), (128, 128, 8, 1), (128, 128, 2, 4)),
+    *((128, 192, 8, 1), (128, 256, 8, 1), (192, 128, 12, 1)),
 )
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _STAGES = (2, 3, 4, 6)
@@ -133,23 +133,24 @@ def cost(gpu: Gpu, sizes: Sizes, tiling: Tiling) -> float:
     per_unit = math.ceil(tiling.blocks(sizes) / gpu.cores / (0.9 if tiling.splits > 2 else 1))
     rounds = per_unit / min(_resident(gpu, tiling), per_unit)
 
-    depth = ROW_BYTES // sizes.element_bytes
-    multiplying = height * width * depth / core.rate * (1.36 if is_fma else 0.84)
+    multiplying = height * width * ROW_BYTES / sizes.element_bytes / core.rate * core.pace
+    if is_fma:  # Its products share their issue slots with the loop and the copies.
+        multiplying += 7 * warps + 1.2 * (height + width)
     rows_read = height * tiling.warps_across + width * tiling.warps_down / core.warps
-    reading = rows_read * (3 if is_fma else 1.17)
-    loading = (min(height, sizes.rows) + min(width, sizes.columns)) * ROW_BYTES / 49
-    ending = height * width * (0.42 if shares else 0.18)
+    reading = rows_read * (1.7 if is_fma else 1.3)
+    loading = (min(height, sizes.rows) + min(width, sizes.columns)) * ROW_BYTES / 60
+    ending = height * width * (0.42 if shares else 0.17)
     busy = per_unit * (tiling.turns * _overlapping(multiplying, reading, loading) + ending)
 
-    # What one block would take if nothing were in its way.
-    ahead = tiling.stages - (1 + (core.warps > 1 and tiling.stages > 3)) * (
-        tiling.stages < tiling.turns
-    )
-    own = 0.83 * math.hypot(multiplying, reading) * max(4 / warps, 1)
-    turn = 107 + 270 / ahead + 0.56 * (height + width) / warps + own
-    alone = tiling.turns * turn + 340 + 26 * height * width / tiling.threads
-    alone += shares * (1090 + 94 * tiling.splits)
-    return 1900 + _overlapping(busy, alone * math.ceil(rounds))
+    # What one block would take if nothing were in its way. See `kAhead` and `kLag` in gemm.h.
+    refills, runs_on = tiling.stages < tiling.turns, core.warps > 1
+    ahead = tiling.stages - refills * (1 + (runs_on and tiling.stages > 3))
+    turn = 35 + 275 / ahead + 70 * (refills and runs_on and tiling.stages <= 3)
+    turn += (1.2 if is_fma else 0.8) * math.hypot(multiplying, reading) * max(4 / warps, 1)
+    turn += 0.5 * (height + width) / warps
+    alone = tiling.turns * turn + 80 + 27 * height * width / tiling.threads
+    alone += shares * (330 + 65 * tiling.splits)
+    return 2050 + _overlapping(busy, alone * math.ceil(rounds))
 
 
 @functools.lru_cache(maxsize=1024)

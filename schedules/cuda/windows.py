@@ -63,9 +63,10 @@ def _cost(gpu: Gpu, conv: Conv2D, option: tuple[int, ...]) -> float:
     taps, outputs = math.prod(conv.kernel), math.prod(tile)
     spans = zip(tile, conv.strides, conv.window, strict=True)
     inputs = min(math.prod((n - 1) * step + size for n, step, size in spans), taps * outputs)
-    issue = (inputs + taps) * (4 + 2 * lanes) + outputs * lanes * (taps + 8) + 60
-    warps = ceil_div(_spots(conv, lanes, tuple(tile)), 4 * gpu.warp * gpu.cores)
-    return issue * (warps + 1.5)
+    issue = (inputs + taps) * (2 + lanes) + outputs * lanes * (taps + 8)
+    warps = _spots(conv, lanes, tuple(tile)) / (4 * gpu.warp * gpu.cores)
+    # The compiler keeps fewer loads of single values in flight.
+    return issue * (warps + 1) + inputs * (11 if lanes == 1 else 3)
 
 
 def depthwise(

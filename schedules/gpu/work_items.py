@@ -127,11 +127,12 @@ def elementwise(cfg: Config, sch: s_tir.Schedule, name: str | SBlockRV) -> None:
 def in_vectors(sch: s_tir.Schedule, block: SBlockRV, width: int, threads: int) -> None:
     """Each work-item makes `width` adjacent elements, one by one, and stores them at once."""
     store = sch.cache_write(block, 0, "local")
-    *outer, last = sch.get_loops(store)
+    *outer, last = sch.get_loops(block)
     vectors, lane = sch.split(last, [None, width])
-    sch.compute_at(block, vectors, preserve_unit_loops=True)
-    sch.unroll(sch.get_loops(block)[-1])
-    flatten(sch, [lane])
+    # The store comes here, since it may have been put after a call that does not list its reads.
+    sch.reverse_compute_at(store, vectors, preserve_unit_loops=True)
+    sch.unroll(lane)
+    flatten(sch, sch.get_loops(store)[-1:])
     group, item = sch.split(sch.fuse(*outer, vectors), [None, threads])
     sch.bind(group, "blockIdx.x")
     sch.bind(item, "threadIdx.x")

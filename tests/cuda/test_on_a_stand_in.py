@@ -13,7 +13,7 @@ PRODUCTS += [sweep.dense, sweep.matmul, sweep.transposed_matmul, sweep.attention
 
 def check(found):
     assert found
-    for trial, run in zip(found, cuda_on_cpu.runners([x.definition() for x in found]), strict=True):
+    for trial, run in zip(found, cuda_on_cpu.runners([x.func for x in found]), strict=True):
         trial.check(run(trial.program.arguments))
 
 

@@ -5,9 +5,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import tvm
-from tvm import te, tirx
+from tvm import tirx
 from tvm_ffi import structural_map
 
 from tvm_ext.kernels.lowering.tir import find
@@ -17,13 +16,17 @@ _STAND_IN = Path(__file__).with_suffix(".h")
 _AXES = ("blockIdx.x", "threadIdx.x", None, "clusterCtaIdx.x")
 
 
-def _for_the_cpu(definition, sources):
-    """The unscheduled function, with each launch as a call of C, whose source is noted."""
+def _for_the_cpu(func, sources):
+    """Each of our launches as a call of C, whose source is noted, and any other as loops."""
 
     def called(note):
-        if note.attr_key != "thread_extent" or note.node.thread_tag != _AXES[0]:
+        if note.attr_key != "thread_extent":
             return note
-        (call,) = filter(launch.is_ours, find(note, tvm.ir.Call))
+        call = next(filter(launch.is_ours, find(note, tvm.ir.Call)), None)
+        if call is None:
+            return tirx.For(note.node.var, 0, note.value, tirx.ForKind.SERIAL, note.body)
+        if note.node.thread_tag != _AXES[0]:
+            return note
         sizes = {
             getattr(it.node, "thread_tag", None): int(it.value) for it in find(note, tirx.AttrStmt)
         }
@@ -40,14 +43,14 @@ def _for_the_cpu(definition, sources):
             return stand_in::launch(body, all, grid), 0; }}"""
         return tirx.Evaluate(tirx.call_extern("int32", symbol, *tensors))
 
-    func = te.create_prim_func(definition.tensors)
+    func = func.with_attr("global_symbol", "main")
     return func.with_body(structural_map(func.body, (tirx.AttrStmt, called)))
 
 
-def runners(definitions):
+def runners(lowered):
     """For each, a function of its arguments and its outputs, as arrays that it fills."""
     sources = {}
-    funcs = [_for_the_cpu(each, sources) for each in definitions]
+    funcs = [_for_the_cpu(each, sources) for each in lowered]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels.cc").write_text("\n".join([launch.headers(), *sources.values()]))
         command = ["g++", "-std=c++17", "-O0", "-shared", "-fPIC", "-w", "-include", _STAND_IN]
@@ -58,10 +61,9 @@ def runners(definitions):
 
     def runner(func):
         def run(arrays):
-            shapes = (list(map(int, each.ty.shape)) for each in func.params)
-            tensors = list(map(tvm.runtime.tensor, map(np.reshape, arrays, shapes)))
+            tensors = list(map(tvm.runtime.tensor, arrays))
             tirx.build(func, "llvm")["main"](*tensors)
-            return [it.numpy().reshape(old.shape) for it, old in zip(tensors, arrays, strict=True)]
+            return [each.numpy() for each in tensors]
 
         return run
 

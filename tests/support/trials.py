@@ -20,14 +20,9 @@ class Trial:
         if seed is not None:
             rng, space = random.Random(f"{workload} {seed}"), self.task.instantiate({}).cfg.knobs
             chosen = {name: rng.choice(knob.candidates) for name, knob in space.items()}
-        self.knobs = chosen | (knobs or {})
-        self.program = self.task.instantiate(self.knobs)
+        knobs = chosen | (knobs or {})
+        self.program = self.task.instantiate(knobs)
         self.func = self.program.func
-
-    def definition(self):
-        return self.task.kernel(self.knobs).define(
-            self.program.arguments[: self.program.outputs[0]]
-        )
 
     def check(self, arrays):
         outputs = [arrays[at] for at in self.program.outputs]

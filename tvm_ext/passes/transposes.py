@@ -14,7 +14,7 @@ from tvm_ext.workloads import Conv2D, Dense, Step
 
 def sink(roots: list[Value], target: Target) -> None:
     """Rewrite the graph in place."""
-    workloads = (each.anchor.workload for each in graph.layers(roots))
+    workloads = (each.anchor.workload for each in reversed(graph.layers(roots)))
     conv = next((each for each in workloads if isinstance(each, Conv2D)), None)
     if not conv or registry.implementations(conv, target)[0].out_layout != CHANNELS_LAST:
         return
