@@ -8,7 +8,6 @@ The TFLite MobileNet needs TensorFlow, MiniLM the Hugging Face hub, and the othe
 folder in TVM_EXT_TEST_MODELS. A peer that is not installed is left out.
 """
 
-import argparse
 import functools
 import os
 import shutil
@@ -21,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import quantized_models
+import staged
 import turns
 
 import tvm_ext
@@ -123,16 +123,7 @@ def float_form(path: Path) -> Path | None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("action", choices=("prepare", "time", "compile"))
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="*", default=[""], help="models with these in their names")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
-    args = parser.parse_args()
-    os.environ.update(TVM_EXT_RECORDS="none", TVM_NUM_THREADS=str(args.threads))
-    warnings.simplefilter("ignore", tvm_ext.Notice)
-    args.folder.mkdir(parents=True, exist_ok=True)
+    args = staged.arguments(__doc__, "compile")
     paths = [args.folder / name for name in MAKERS if any(part in name for part in args.only)]
     rows, speeds = [("", "speed", "ms")], {}
     for path in paths:

@@ -8,6 +8,7 @@ from support.tflite_cases import CASES, TANH, X, ints, quantized
 from support.tflite_models import Builder, schema
 
 import tvm_ext
+from tvm_ext import api
 from tvm_ext.frontends.tflite import ops as tflite_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvm_ext.Notice")
@@ -234,3 +235,13 @@ def test_every_accepted_operator_is_tested():
     apart |= {"DEQUANTIZE", "QUANTIZE"}
     mediapipe = {"Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D"}
     assert {*map(name_of, CASES), *apart, *mediapipe} == tflite_ops.ACCEPTED
+
+
+def test_the_usual_sequence_layers_take_the_recurrent_kernel(tmp_path):
+    """Of the LSTMs, those with a clip, coupled gates, peepholes or a projection do not."""
+    counts = {}
+    for case in (each for each in CASES if "DIRECTIONAL" in each.op):
+        layers = api.schedule(api.prepare(case.model(tmp_path)), tvm_ext.target("host")).layers
+        kernels = sum(each.implementation == "recurrent.steps" for each in layers)
+        counts.setdefault(case.op.replace("DIRECTIONAL_SEQUENCE", ""), []).append(kernels)
+    assert counts == {"UNI_LSTM": [1, 0, 0], "UNI_RNN": [1, 1], "BI_RNN": [2, 2], "BI_LSTM": [1, 1]}

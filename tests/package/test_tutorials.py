@@ -48,3 +48,10 @@ def test_schedule_for_your_cpu(tutorial):
 
 def test_blur(tutorial):
     assert tutorial("blur_for_halide_users").count("agrees: True") == 3
+
+
+@pytest.mark.full
+def test_sentence_search(tutorial):
+    printed = tutorial("sentence_search", "How often does a young cat eat?")
+    assert "'attention': 6" in printed and "'norm': 13" in printed
+    assert printed.endswith("A kitten should be fed three or four times a day.\n")
