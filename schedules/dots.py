@@ -32,7 +32,7 @@ class Dot:
     #: Whether a tile's accumulators leave registers for its factors.
     fits: Callable[[Tile], bool]
     #: Of loading a step's pixel, and of loading a vector of its weights.
-    load_costs: tuple[float, float] = (0.2, 0.5)
+    load_costs: tuple[float, float] = (0.5, 0.5)
     #: The independent sums that keep its pipes full.
     in_flight: int = 4
     steps: int = 1
@@ -40,12 +40,15 @@ class Dot:
     reach: int = 1
     #: The pixels that share an accumulator. Two lie in it as 2 x 2 matrices.
     pixels: int = 1
+    #: Those that one accumulator takes.
+    registers: int = 1
     #: The largest weights for which no partial sum can saturate or wrap.
     weight_bound: int = 2**15
 
     def step_cost(self, tile: Tile) -> float:
         loads = self.load_costs[0] * tile.pixels + self.load_costs[1] * tile.blocks
-        return max(tile.pixels * tile.blocks, self.in_flight) * self.cost + loads
+        looping = 2 / self.reach
+        return max(tile.pixels * tile.blocks, self.in_flight) * self.cost + loads + looping
 
 
 @dataclass(frozen=True)

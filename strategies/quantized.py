@@ -10,6 +10,7 @@ from tvm_ext.kernels.layouts import CHANNELS_LAST, PLAIN
 from tvm_ext.kernels.registry import Compute, OpStrategy, Tables, never_declines, register_strategy
 from tvm_ext.schedules.cpu.written import schedule
 from tvm_ext.schedules.int8 import (
+    chain,
     depthwise,
     direct,
     direct_plan,
@@ -50,7 +51,7 @@ def _of_product(product: Product, target: Target) -> OpStrategy:
     if depthwise.applies(product):
         add(depthwise.compute, schedule, "qconv2d.depthwise", 15, pack=depthwise.pack)
     # These sums are exact, so `winograd=False` has nothing to forbid.
-    usable = [each for each in (winograd.F2, winograd.F4) if winograd.applies(each, product)]
+    usable = [winograd.F2, winograd.F4] if winograd.applies(product) else []
     costs = [winograd.ranked(each, cpu, product)[0][0] for each in usable]
     for each, cost in zip(usable, costs, strict=True):
         wins = cost == min(*costs, direct_plan.ranked(cpu, product)[0][0])
@@ -64,14 +65,28 @@ for _kind in (QConv2D, QDense):
 
 
 @_on_bytes("chain")
-def product_and_binary(chain: Chain[Workload], target: Target) -> OpStrategy | None:
+def product_and_binary(workload: Chain[Workload], target: Target) -> OpStrategy | None:
     """A residual sum, or a gate, follows requantizing within the product's kernel."""
-    product, binary, *others = chain.links
+    product, binary, *others = workload.links
     if others or not isinstance(product, Product) or not isinstance(binary, QBinary):
         return None
     if binary.shape != binary.other_shape or binary.is_image != isinstance(product, QConv2D):
         return None
     return _of_product(product, target)
+
+
+@_on_bytes("chain")
+def inverted_residual(workload: Chain[Workload], target: Target) -> OpStrategy | None:
+    """Offered only if the cost model expects as much of it as of any shorter chain, or of none."""
+    cpu, links = targets.cpu(target), workload.links
+    saving, *others = (chain.saving(cpu, Chain(it)) for it in (links, links[:-1], links[1:]))
+    if saving <= 0 or saving < max(others):
+        return None
+    strategy, name = OpStrategy(), "qconv2d_chain.bands"
+    strategy.add_implementation(
+        chain.compute, schedule, name, layout=CHANNELS_LAST, pack=chain.pack
+    )
+    return strategy
 
 
 def _only(compute: Compute, name: str, is_image: bool, tables: Tables | None = None) -> OpStrategy:

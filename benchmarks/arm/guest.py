@@ -10,14 +10,14 @@ import numpy as np
 Run = Callable[[np.ndarray], np.ndarray]
 
 
-def load_tvm_ext(out_size: int) -> Run:
+def load_tvm_ext(out: np.ndarray) -> Run:
     """The exported folder, through its C interface."""
     library = ctypes.CDLL("export/lib/libtvm_ext.so")
     library.tvm_ext_open.restype = ctypes.c_void_p
     model = ctypes.c_void_p(library.tvm_ext_open(b"export/model.so"))
 
     def run(x: np.ndarray) -> np.ndarray:
-        y = np.empty(out_size, "float32")
+        y = np.empty_like(out)
         pointers = (ctypes.byref(ctypes.c_void_p(each.ctypes.data)) for each in (x, y))
         if library.tvm_ext_run(model, *pointers):
             sys.exit("tvm_ext_run failed")
@@ -26,7 +26,7 @@ def load_tvm_ext(out_size: int) -> Run:
     return run
 
 
-def load_onnxruntime(out_size: int) -> Run:
+def load_onnxruntime(out: np.ndarray) -> Run:
     """ONNX Runtime's CPU provider."""
     import onnxruntime
 
@@ -37,8 +37,24 @@ def load_onnxruntime(out_size: int) -> Run:
     return lambda x: session.run(None, {"x": x})[0]
 
 
-def load_ncnn(out_size: int) -> Run:
-    """ncnn, held to float32."""
+def load_litert(out: np.ndarray) -> Run:
+    """LiteRT with XNNPACK."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter("model.tflite", num_threads=1)
+    interpreter.allocate_tensors()
+    (source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+
+    def run(x: np.ndarray) -> np.ndarray:
+        interpreter.set_tensor(source["index"], x)
+        interpreter.invoke()
+        return interpreter.get_tensor(result["index"])
+
+    return run
+
+
+def load_ncnn(out: np.ndarray) -> Run:
+    """ncnn, whose floats are held to float32."""
     import ncnn
 
     net = ncnn.Net()
@@ -56,9 +72,9 @@ def load_ncnn(out_size: int) -> Run:
     return run
 
 
-def main(runtime: str, out_size: str) -> None:
+def main(runtime: str, out_size: str, dtype: str) -> None:
     """Leaves the result in the file `runtime`.npy."""
-    run, x = globals()[f"load_{runtime}"](int(out_size)), np.load("x.npy")
+    run, x = globals()[f"load_{runtime}"](np.empty(int(out_size), dtype)), np.load("x.npy")
     run(x)
     os.getppid()
     y = run(x)

@@ -25,13 +25,18 @@ from tvm_ext.support.tables import aligned
 
 HERE = Path(__file__).resolve().parent
 RUNTIMES = ("tvm_ext", "onnxruntime", "ncnn")
-# ONNX Runtime reads this file to learn what the CPU can do.
-CPUINFO = """processor\t: 0
-Features\t: fp asimd evtstrm crc32 cpuid
+#: For each CPU, its part number and its features beyond ARMv8.0's.
+CPUS = {
+    "cortex-a72": ("0xd08", ""),
+    "cortex-a76": ("0xd0b", "atomics fphp asimdhp asimdrdm asimddp"),
+}
+# The peers read this file to learn what the CPU can do.
+CPUINFO = """processor\t: {number}
+Features\t: fp asimd evtstrm crc32 cpuid {features}
 CPU implementer\t: 0x41
 CPU architecture: 8
 CPU variant\t: 0x0
-CPU part\t: 0xd08
+CPU part\t: {part}
 CPU revision\t: 3
 
 """
@@ -43,7 +48,8 @@ def _check_call(*command: object, cwd: Path | None = None) -> None:
 
 def guest_system() -> Path:
     """A root with Debian's arm64 Python, the peers' wheels and the counting plugin."""
-    wheels = [f"{name}=={metadata.version(name)}" for name in ("numpy", "onnxruntime", "ncnn")]
+    peers = ("numpy", "onnxruntime", "ncnn", "ai-edge-litert")
+    wheels = [f"{name}=={metadata.version(name)}" for name in peers]
     plugin = HERE / "count_plugin.c"
 
     def fill(root: Path) -> None:
@@ -65,18 +71,41 @@ def guest_system() -> Path:
         platforms = (f"--platform=manylinux_2_{glibc}_aarch64" for glibc in range(17, 35))
         pip = (sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:")
         _check_call(*pip, "--python-version=3.11", *platforms, "--target", root / "site", *wheels)
-        (root / "proc").mkdir(exist_ok=True)
-        (root / "proc/cpuinfo").write_text(CPUINFO * (os.cpu_count() or 1))
         _check_call("cc", "-O2", "-shared", "-fPIC", plugin, "-o", root / "count.so")
 
     return cached("arm-guest", [*wheels, plugin.read_bytes()], fill)
 
 
-def count(runtime: str, folder: Path, expected: np.ndarray) -> int:
+def _root_for(cpu: str, folder: Path) -> Path:
+    """The guest's system, with the /proc/cpuinfo of `cpu`."""
+    root, (part, features) = folder / cpu, CPUS[cpu]
+    if not root.exists():
+        (root / "proc").mkdir(parents=True)
+        for entry in (each for each in guest_system().iterdir() if each.name != "proc"):
+            (root / entry.name).symlink_to(entry)
+        numbers = range(os.cpu_count() or 1)
+        cores = (CPUINFO.format(number=each, features=features, part=part) for each in numbers)
+        (root / "proc/cpuinfo").write_text("".join(cores))
+    return root
+
+
+def count(
+    runtime: str,
+    folder: Path,
+    expected: np.ndarray,
+    cpu: str = "cortex-a72",
+    bound: float = TOLERANCE,
+) -> int:
     """The instructions of one run, whose output must match `expected`."""
-    root = guest_system()
-    qemu = ["qemu-aarch64", "-cpu", "cortex-a72", "-L", root, "-plugin", root / "count.so"]
-    python = [root / "usr/bin/python3.11", HERE / "guest.py", runtime, expected.size]
+    root = _root_for(cpu, folder)
+    qemu = ["qemu-aarch64", "-cpu", cpu, "-L", root, "-plugin", root / "count.so"]
+    python = [
+        root / "usr/bin/python3.11",
+        HERE / "guest.py",
+        runtime,
+        expected.size,
+        expected.dtype,
+    ]
     threads = {f"{library}_NUM_THREADS": "1" for library in ("TVM", "OMP", "OPENBLAS")}
     env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(root / "site"), **threads}
     env["ORT_DISABLE_TELEMETRY"] = "1"
@@ -85,7 +114,7 @@ def count(runtime: str, folder: Path, expected: np.ndarray) -> int:
     if done.returncode:
         sys.exit(f"{runtime} failed:\n{done.stderr}")
     error = relative_error([np.load(folder / f"{runtime}.npy")], [expected])
-    if error > TOLERANCE:
+    if error > bound:
         sys.exit(f"{runtime} is wrong by {error:.1e}")
     return int(done.stdout.split()[-1])
 

@@ -20,21 +20,22 @@ def unit(cpu: Cpu) -> IntegerUnit:
 
     # In-order cores cannot overlap a load with arithmetic, so every load is counted.
     dot = functools.partial(Dot, in_flight=4, load_costs=(0.25, 0.5))
-    words = functools.partial(dot, types=WORDS, lanes=8, depth=1, add=dots.widening_add, cost=2)
+    wide = functools.partial(dot, registers=2)
+    words = functools.partial(wide, types=WORDS, lanes=8, depth=1, add=dots.widening_add, cost=2)
     if cpu.arch == "armv7":
         vmlal = words("vmlal", fits=fitting(2, 0.5, 1, 2), reach=4, load_costs=(0.25, 2))
         return IntegerUnit((vmlal,), 4, dots.nearest_by_addition)
-    found = [words("smlal", fits=fitting(2, 1, 1, 2), reach=8, load_costs=(0.125, 1.5))]
+    found = [words("smlal", fits=fitting(2, 1, 3, 4), reach=8, load_costs=(0.125, 1.5))]
     if "i8mm" in cpu.features:
-        matrices = functools.partial(dot, reach=2, pixels=2, load_costs=(1, 1))
+        matrices = functools.partial(wide, reach=2, pixels=2, load_costs=(1, 1))
         found.append(matrices("smmla", SIGNED_BYTES, 4, 8, _smmla, 1, fitting(1, 1, 2, 3)))
     if "dotprod" in cpu.features:
         fits = fitting(1, 1, 1, 2)
         found.append(dot("sdot", SIGNED_BYTES, 4, 4, _sdot, 1, fits, in_flight=8, reach=4))
     else:
         # Two products wrap 16 bits only if all four factors are -128.
-        paired = functools.partial(dot, steps=2, reach=4, weight_bound=127, load_costs=(1.25, 0.5))
-        found.append(paired("smull", SIGNED_BYTES, 8, 2, _smull, 3, fitting(2, 1, 2, 6)))
+        paired = functools.partial(wide, steps=2, reach=2, weight_bound=127, load_costs=(1.25, 1))
+        found.append(paired("smull", SIGNED_BYTES, 8, 2, _smull, 3, fitting(2, 1, 2, 9)))
     return IntegerUnit(tuple(found), 4, _nearest, _look_up)
 
 

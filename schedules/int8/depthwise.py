@@ -13,7 +13,6 @@ from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import vectors
-from tvm_ext.schedules.cpu import written
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.dots import Dot
 from tvm_ext.schedules.instruction_sets import integer_unit
@@ -52,9 +51,12 @@ def _choose(cfg: Config, product: Product) -> tuple[Conv2D, Dot, int]:
 
     def cost(dot: Dot, blocks: int) -> float:
         width, steps = blocks * dot.lanes, ceil_div(conv.kernel[0], dot.depth) * conv.kernel[1]
-        # Weights that find no register are loaded for each pixel. Sixteen bytes fill a load.
-        held = steps * width / unit.lanes <= cfg.hardware.registers - 4
-        summing = steps * blocks * (dot.cost + (0.5 if held else 1)) + 6 * width / unit.lanes
+        needed = steps * width * dot.depth * np.dtype(dot.types.weights).itemsize / (4 * unit.lanes)
+        needed += (2 + dot.cost) * width / unit.lanes
+        # Only x86 multiplies with what found no register straight from the stack.
+        spilling = 0 if needed < cfg.hardware.registers else 2 if cfg.hardware.is_arm else 0.5
+        summing = steps * blocks * (dot.cost + 0.5 + spilling) + 6 * width / unit.lanes
+        # Staging takes as long for a few channels as for sixteen.
         return ceil_div(conv.groups, width) * (summing + 12 * max(width / 16, 1))
 
     dots = [dot for dot in weights.usable(unit.dots, product) if dot.pixels == 1]
@@ -78,7 +80,15 @@ def pack(cfg: Config, workload: Workload, given: Sequence[np.ndarray]) -> list[n
 
 
 def compute(cfg: Config, workload: Workload, *inputs: te.Tensor) -> te.Tensor:
-    return results.product_kernel(cfg, workload, inputs, lambda *it: _Kernel(*it).write())
+    return results.product_kernel(cfg, workload, inputs, write)
+
+
+def write(
+    cfg: Config, product: Product, writer: Writer, lines: tuple[Index, int] | None = None
+) -> None:
+    """`lines` is the first and the number of the output rows, which are counted through images."""
+    batch, _, height, _ = product.layer.out_shape
+    _Kernel(cfg, product, writer).write(*(lines or (0, batch * height)))
 
 
 class _Kernel:
@@ -97,15 +107,15 @@ class _Kernel:
         self.outputs = ceil_div(self.conv.out_shape[3], self.segments)
         self.columns = (self.outputs - 1) * self.conv.strides[1] + self.conv.window[1]
 
-    def write(self) -> None:
+    def write(self, first: Index, lines: int) -> None:
         code, conv = self.code, self.conv
-        batch, channels, height, width = conv.out_shape
-        tasks = batch * height * self.segments
+        _, channels, height, width = conv.out_shape
         with (
-            written.spread(code, tasks, conv.flops / self.dot.lanes) as task,
+            self.writer.spread(lines * self.segments, conv.flops / self.dot.lanes) as task,
             code.loop(ceil_div(channels, self.width)) as number,
         ):
-            line, left = task // self.segments, start(task % self.segments, self.outputs, width)
+            line = first + task // self.segments
+            left = start(task % self.segments, self.outputs, width)
             channel = code.let(code.index(start(number, self.width, channels)))
             staged = code.local(self.columns * self.steps * self.size, dtype=self.convert.dtype)
             self._stage(staged, line // height, line % height, left, channel)

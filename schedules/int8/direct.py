@@ -11,7 +11,6 @@ import numpy as np
 from tvm import te, tirx
 
 from tvm_ext.kernels.config import Config
-from tvm_ext.schedules.cpu import written
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.int8 import direct_plan, results, weights
 from tvm_ext.schedules.int8.geometry import Geometry
@@ -43,7 +42,11 @@ def pack(cfg: Config, workload: Workload, given: Sequence[np.ndarray]) -> list[n
 
 
 def compute(cfg: Config, workload: Workload, *inputs: te.Tensor) -> te.Tensor:
-    return results.product_kernel(cfg, workload, inputs, lambda *it: _Kernel(*it).write())
+    return results.product_kernel(cfg, workload, inputs, write)
+
+
+def write(cfg: Config, product: Product, writer: Writer) -> None:
+    _Kernel(cfg, product, writer).write()
 
 
 class _Kernel:
@@ -67,7 +70,7 @@ class _Kernel:
         shares = ceil_div(self.panels, share)
         work = self.product.flops / 2 / (self.dot.lanes * self.dot.depth) * self.dot.cost
         # The tasks of one core then have the same weights, or else adjacent rows.
-        with written.spread(code, shares * geometry.parts * batch * bands, work / 2) as task:
+        with self.writer.spread(shares * geometry.parts * batch * bands, work / 2) as task:
             image, top = task // bands % batch, start(task % bands, plan.rows, height)
             top = code.let(code.index(top))
             part = task // (bands * batch) % geometry.parts
@@ -136,8 +139,8 @@ class _Kernel:
                 pixels = [column + pixel for pixel in range(tile.pixels)]
                 places = [origin + each // width * down + each % width * across for each in pixels]
                 places = [code.let(code.index(each)) for each in places] if width > 1 else places
-            sums = Sums(code, self.dot, tile, lambda _, block: panel.starts[block])
-            with code.loop(rows) as tap_row, code.loop(runs) as run:
+            sums = Sums(code, self.dot, tile, panel.starts)
+            with (sums.loop if rows > 1 else code.loop)(rows) as tap_row, code.loop(runs) as run:
                 offset = tap_row * conv.dilation[0] * self.pitch
                 offset += run * conv.dilation[1] * geometry.depth
                 done = ((index * rows + tap_row) * runs + run) * steps

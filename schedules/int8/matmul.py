@@ -62,7 +62,7 @@ def compute(cfg: Config, layer: QMatmul, *inputs: te.Tensor) -> te.Tensor:
                     panel.store(step * width * dot.depth, vectors.interleaved(whole))
                 with code.loop(ceil_div(height, chosen.pixels)) as at:
                     row = start(at, chosen.pixels, height)
-                    sums = tile.Sums(code, dot, chosen, lambda *_: results.zeros(dot.lanes))
+                    sums = tile.Sums(code, dot, chosen, [results.zeros(dot.lanes)] * chosen.blocks)
                     places = [(row + pixel) * depth for pixel in range(chosen.pixels)]
                     sums.add(
                         band,

@@ -1,6 +1,7 @@
 """From sums or floats to what a layer stores: requantizing, and what is fused after it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from tvm.tirx import Expr
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import vectors
+from tvm_ext.schedules.cpu import written
 from tvm_ext.schedules.dots import IntegerUnit
 from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import staging
@@ -68,6 +70,11 @@ class Writer:
     links: Sequence[Workload]
     tensors: Sequence[Tensors]
     out: Ref
+    #: Whether the code is part of a task already, and so for one core.
+    is_in_task: bool = False
+
+    def spread(self, count: int, work: float) -> AbstractContextManager[tirx.Var]:
+        return written.spread(self.code, count, 0 if self.is_in_task else work)
 
     @property
     def is_long(self) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+from tvm import tirx
 from tvm.tirx import Expr
 
 from tvm_ext.schedules import vectors
@@ -22,24 +23,41 @@ def candidates(dot: Dot, pixels: int, channels: int, spare: int = 0) -> list[Til
         Tile(height, blocks)
         for height in range(dot.pixels, min(pixels, _MOST_PIXELS) + 1, dot.pixels)
         for blocks in range(1, min(-(-channels // dot.lanes), _MOST_BLOCKS) + 1)
-        if dot.fits(Tile(height + spare, blocks)) or height * blocks == 1
+        if dot.fits(Tile(height + spare, blocks)) or (height, blocks) == (dot.pixels, 1)
     ]
 
 
-class Sums:
-    """A tile's accumulators. Each is a buffer of its own, which LLVM makes a register."""
+def _hidden(number: int) -> Expr:
+    """`number`, in a form that LLVM cannot see through."""
+    fenced = vectors.intrinsic("arithmetic.fence", "float32", 1, tirx.const(number, "float32"))
+    return fenced.astype("int32")
 
-    def __init__(self, code: Code, dot: Dot, tile: Tile, start: Callable[[int, int], Expr]) -> None:
+
+class _Accumulator:
+    """A buffer for each of its registers. Within a longer vector, LLVM would copy them about."""
+
+    def __init__(self, code: Code, dot: Dot, first: Expr) -> None:
+        self._code, self._lanes = code, dot.pixels * dot.lanes // dot.registers
+        self._parts = [code.local(self._lanes, dtype="int32") for _ in range(dot.registers)]
+        self.set(first if dot.pixels == 1 else vectors.shuffle([first] * 2, _MATRICES))
+
+    def get(self) -> Expr:
+        return vectors.joined([each.load(0, self._lanes) for each in self._parts])
+
+    def set(self, sums: Expr) -> None:
+        halves = vectors.parts(self._code.let(sums), self._lanes)
+        for each, half in zip(self._parts, halves, strict=True):
+            each.store(0, half)
+
+
+class Sums:
+    """A tile's accumulators."""
+
+    def __init__(self, code: Code, dot: Dot, tile: Tile, starts: Sequence[Expr]) -> None:
+        """Every pixel's sums begin at `starts`, which has a vector for each block."""
         self._code, self._dot, self._tile = code, dot, tile
-        self._size = dot.pixels * dot.lanes
-        self._sums = [
-            [code.local(self._size, dtype="int32") for _ in range(tile.blocks)]
-            for _ in range(0, tile.pixels, dot.pixels)
-        ]
-        for row, sums in enumerate(self._sums):
-            for block, each in enumerate(sums):
-                first = [start(row * dot.pixels + at, block) for at in range(dot.pixels)]
-                each.store(0, first[0] if dot.pixels == 1 else vectors.shuffle(first, _MATRICES))
+        rows = range(0, tile.pixels, dot.pixels)
+        self._sums = [[_Accumulator(code, dot, first) for first in starts] for _ in rows]
 
     def add(
         self,
@@ -50,11 +68,29 @@ class Sums:
     ) -> None:
         """Add `steps` steps. Each pixel's terms lie one after the other in `source`."""
         reach = self._dot.reach
-        for first, count in self._code.pieces(steps, reach):
-            while count:
-                taken = floor_power(count)
-                self._add_loaded(source, places, first, taken, weights)
-                first, count = first + taken, count - taken
+        if steps >= reach:
+            with self.loop(steps // reach) as number:
+                self._add_loaded(source, places, number * reach, reach, weights)
+        first = steps - steps % reach
+        while first < steps:
+            taken = floor_power(steps - first)
+            self._add_loaded(source, places, first, taken, weights)
+            first += taken
+
+    @contextlib.contextmanager
+    def loop(self, count: int) -> Iterator[tirx.Var]:
+        """A loop of the reduction. LLVM would unroll it and then spill, unless it cannot count."""
+        code, counter = self._code, self._code.local(1, dtype="int32")
+        end, step = (code.let(_hidden(each)) for each in (count, 1))
+        counter[0] = 0
+        # TVM marks its other loops as hot, which would give them the first claim on registers.
+        hot = tirx.const(True, "bool"), tirx.const(1 - 2**-24, "float64")
+        more = vectors.intrinsic(
+            "expect.with.probability", "bool", 1, counter[0] < tirx.max(end, 1), *hot
+        )
+        with code.as_long_as(more):
+            yield code.let(counter[0])
+            counter[0] = counter[0] + step
 
     def _add_loaded(
         self,
@@ -88,12 +124,12 @@ class Sums:
             for row, sums in enumerate(self._sums):
                 terms = [pixels(row, step) for step in together]
                 for each, factor in zip(sums, factors, strict=True):
-                    each.store(0, dot.add(each.load(0, self._size), terms, factor))
+                    each.set(dot.add(each.get(), terms, factor))
 
     def of(self, pixel: int) -> list[Expr]:
         """A pixel's sums, block by block."""
         row, at = divmod(pixel, self._dot.pixels)
-        sums = [each.load(0, self._size) for each in self._sums[row]]
+        sums = [each.get() for each in self._sums[row]]
         if self._dot.pixels == 1:
             return sums
         return [vectors.shuffle([each], _MATRICES[4 * at : 4 * at + 4]) for each in sums]

@@ -2,7 +2,8 @@
 
 The transforms have whole coefficients, and give a multiple of each sum: 4 times for F(2, 3), and
 576 = 9 * 64 times for F(4, 3). All arithmetic is modulo 2**32, where 9 has an inverse. So a sum
-comes back whole if it fits the bits that the power of two leaves.
+comes back whole if it fits the bits that the power of two leaves, and input channels are taken in
+slabs that are thin enough for that.
 
 Weights stay one byte each. A task transforms them as it goes, which its tiles repay.
 """
@@ -20,7 +21,7 @@ from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import vectors
 from tvm_ext.schedules.cpu import loops, written
-from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.schedules.cpu.tiles import ceil_div, divisors
 from tvm_ext.schedules.dots import WORDS, Dot
 from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import direct_plan, results, staging, tile, weights
@@ -36,6 +37,8 @@ VERSION = 1
 _Pass = Callable[..., list[Expr]]
 #: Planes whose distance is a power of two would all fall into one set of the cache.
 _SKEW = 32
+#: The most input channels in a slab, whose transformed weights should stay near the core.
+_DEEPEST = 256
 
 
 def _times(x: Expr, factor: int) -> Expr:
@@ -104,12 +107,11 @@ class Plan(NamedTuple):
     slab: int
 
 
-def applies(transform: Transform, product: Product) -> bool:
+def applies(product: Product) -> bool:
     conv = product.layer
     if not isinstance(conv, Conv2D) or conv.transposed or conv.groups > 1:
         return False
-    is_plain = conv.kernel == (3, 3) and conv.strides == conv.dilation == (1, 1)
-    return is_plain and 128 * product.weight_sum < 2 ** (31 - transform.shift)
+    return conv.kernel == (3, 3) and conv.strides == conv.dilation == (1, 1)
 
 
 def _grid(transform: Transform, product: Product) -> tuple[int, int, int]:
@@ -124,7 +126,8 @@ def ranked(transform: Transform, cpu: Cpu, product: Product) -> list[tuple[float
     dot = next(each for each in integer_unit(cpu).dots if each.types == WORDS)
     total, channels = int(np.prod(_grid(transform, product))), product.layer.out_channels
     steps = ceil_div(product.layer.shape[1], dot.depth)
-    slabs = [each for each in range(1, steps + 1) if steps % each == 0 and each * dot.depth <= 128]
+    deepest = (2 ** (31 - transform.shift) - 1) // (9 * 128 * product.weight_bound)
+    slabs = [each for each in divisors(steps) if each * dot.depth <= min(deepest, _DEEPEST)]
     counts = {1, cpu.cores // 2 or 1, *(cpu.cores * round(1.4**power) for power in range(24))}
     plans = {
         Plan(dot.instruction, *it, tiles, min(shares, ceil_div(channels, it[1] * dot.lanes)), slab)
@@ -136,8 +139,14 @@ def ranked(transform: Transform, cpu: Cpu, product: Product) -> list[tuple[float
     return sorted((_cost(transform, cpu, product, dot, plan), plan) for plan in plans)[:24]
 
 
+def _step_cost(dot: Dot, tiles: int, it: Tile) -> float:
+    """For all the tiles, of which the last few make a lower register tile."""
+    whole, tail = divmod(tiles, it.pixels)
+    return whole * dot.step_cost(it) + (tail and dot.step_cost(Tile(tail, it.blocks)))
+
+
 def _by_speed(dot: Dot, tiles: int) -> Callable[[Tile], float]:
-    return lambda it: ceil_div(tiles, it.pixels) * dot.step_cost(it) / it.blocks
+    return lambda it: _step_cost(dot, tiles, it) / it.blocks
 
 
 def _cost(transform: Transform, cpu: Cpu, product: Product, dot: Dot, plan: Plan) -> float:
@@ -146,13 +155,14 @@ def _cost(transform: Transform, cpu: Cpu, product: Product, dot: Dot, plan: Plan
     panels = ceil_div(ceil_div(product.layer.out_channels, width), plan.shares)
     bands = ceil_div(int(np.prod(_grid(transform, product))), plan.tiles)
     vectors_wide = width / integer_unit(cpu).lanes
-    around = steps / plan.slab * (direct_plan.TILE_COST + 2 * it.pixels * vectors_wide)
-    summing = planes * ceil_div(plan.tiles, it.pixels) * (steps * dot.step_cost(it) + around)
-    of_weights = planes * depth * vectors_wide / 2 * 6
-    finishing = planes * 5 + transform.outputs**2 * (results.COST + 4)
+    around = direct_plan.TILE_COST * ceil_div(plan.tiles, it.pixels) + 7 * plan.tiles * vectors_wide
+    summing = planes * (steps * _step_cost(dot, plan.tiles, it) + steps / plan.slab * around)
+    of_weights = planes * depth * vectors_wide / 2 * 7
+    finishing = transform.outputs**2 * (results.COST + 2)
     of_inputs = plan.tiles * planes * ceil_div(2 * depth, cpu.vector_bytes) * 14
-    scratch = planes * (plan.tiles * (2 * depth + 4 * width) + 2 * plan.slab * dot.depth * width)
-    crowding = 1 + max(scratch / cpu.l2 - 0.6, 0)
+    scratch = planes * (plan.tiles * (2 * depth + 6 * width) + 2 * plan.slab * dot.depth * width)
+    # Transformed inputs are read in order, so a part of them may lie in the next cache.
+    crowding = 1 + max(scratch / cpu.l2 - 0.6, 0) / 4 + max(scratch / cpu.l2 - 1.5, 0) * 2
     panel = summing + of_weights + plan.tiles * vectors_wide * finishing
     task = (of_inputs + panels * panel) * crowding + direct_plan.TASK_COST
     waiting = direct_plan.FAR_BYTE_COST * panels * width * product.terms
@@ -219,6 +229,7 @@ class _Kernel:
             inputs = code.local(self.planes * self.input_plane, dtype="int16")
             factors = code.local(self.planes * self.weight_plane, dtype="int16")
             sums = code.local(self.planes * self.sum_plane, dtype="int32")
+            totals = code.local(plan.tiles * self.transform.outputs**2 * self.width, dtype="int32")
             with code.loop(plan.tiles) as at:
                 self._transform_input(inputs, at, first_tile + at)
             first = task // bands * share
@@ -230,9 +241,11 @@ class _Kernel:
                 with code.loop(self.steps // plan.slab) as slab:
                     self._transform_weights(factors, panel, number * self.steps + slab * plan.slab)
                     self._multiply(inputs, factors, sums, slab)
+                    with code.loop(plan.tiles) as each, code.loop(plan.blocks) as block:
+                        self._transform_output(sums, totals, each, block, slab)
                 channel = code.let(code.index(start(number, self.width, self.conv.out_channels)))
                 with code.loop(plan.tiles) as each:
-                    self._transform_output(sums, each, first_tile + each, panel, channel)
+                    self._finish(totals, each, first_tile + each, panel, channel)
 
     def _corner(self, number: Index) -> list[Index]:
         """The image of a tile, and the row and the column of its first output."""
@@ -289,55 +302,49 @@ class _Kernel:
                 return factors.load(at, size)
 
             for first, count in code.pieces(plan.tiles, plan.pixels):
-
-                def place(pixel: int, block: int, first: Index = first) -> Index:
-                    return plane * self.sum_plane + (first + pixel) * self.width + block * dot.lanes
-
-                def so_far(pixel: int, block: int) -> Expr:
-                    nothing = results.zeros(dot.lanes)
-                    if plan.slab == self.steps:
-                        return nothing
-                    return tirx.Select(slab > 0, sums.load(place(pixel, block), dot.lanes), nothing)
-
-                totals = tile.Sums(code, dot, Tile(count, plan.blocks), so_far)
+                zeros = results.zeros(dot.lanes)
+                totals = tile.Sums(code, dot, Tile(count, plan.blocks), [zeros] * plan.blocks)
                 origin = plane * self.input_plane + slab * plan.slab * dot.depth
                 places = [origin + (first + pixel) * self.depth for pixel in range(count)]
                 totals.add(inputs, places, plan.slab, factor)
                 for pixel in range(count):
+                    to = plane * self.sum_plane + (first + pixel) * self.width
                     for block, value in enumerate(totals.of(pixel)):
-                        sums.store(place(pixel, block), value)
+                        sums.store(to + block * dot.lanes, value)
 
     def _transform_output(
-        self, sums: Ref, at: Index, number: Index, panel: weights.Panel, channel: Index
+        self, sums: Ref, totals: Ref, at: Index, block: Index, slab: Index
     ) -> None:
+        """Add a slab's sums for one block of one tile to the totals."""
         code, transform, lanes = self.code, self.transform, self.dot.lanes
-        side, outputs, (_, channels, height, width) = (
-            transform.side,
-            transform.outputs,
-            self.conv.out_shape,
-        )
-        half = code.local(outputs * side * self.width, dtype="int32")
-        whole = code.local(outputs * outputs * self.width, dtype="int32")
-        with code.loop(side) as across, code.loop(self.plan.blocks) as block:
+        side, outputs = transform.side, transform.outputs
+        half = code.local(outputs * side * lanes, dtype="int32")
+        with code.loop(side) as across:
             planes = ((row * side + across) * self.sum_plane for row in range(side))
             column = [sums.load(each + at * self.width + block * lanes, lanes) for each in planes]
             for row, value in enumerate(transform.of_outputs(*map(code.let, column))):
-                half.store((row * side + across) * self.width + block * lanes, value)
-        with code.loop(outputs) as down, code.loop(self.plan.blocks) as block:
-            places = ((down * side + i) * self.width + block * lanes for i in range(side))
-            line = [code.let(half.load(each, lanes)) for each in places]
-            for i, value in enumerate(transform.of_outputs(*line)):
-                whole.store((down * outputs + i) * self.width + block * lanes, value)
-        image, top, left = self._corner(number)
+                half.store((row * side + across) * lanes, value)
         inverse = int(results.wrapped(np.array(pow(transform.odd, -1, 2**32))))
+        with code.loop(outputs) as down:
+            line = [code.let(half.load((down * side + i) * lanes, lanes)) for i in range(side)]
+            for across, multiple in enumerate(transform.of_outputs(*line)):
+                value = code.let(_times(multiple, inverse))
+                value = value >> vectors.like(transform.shift, value)
+                to = ((at * outputs + down) * outputs + across) * self.width + block * lanes
+                if self.plan.slab < self.steps:
+                    value += tirx.Select(slab > 0, totals.load(to, lanes), results.zeros(lanes))
+                totals.store(to, value)
+
+    def _finish(
+        self, totals: Ref, at: Index, number: Index, panel: weights.Panel, channel: Index
+    ) -> None:
+        code, outputs, lanes = self.code, self.transform.outputs, self.dot.lanes
+        (_, channels, height, width), (image, top, left) = self.conv.out_shape, self._corner(number)
         with (
             code.loop(tirx.min(height - top, outputs)) as down,
             code.loop(tirx.min(width - left, outputs)) as across,
         ):
-            totals = []
-            for i, first in enumerate(panel.starts):
-                value = whole.load((down * outputs + across) * self.width + i * lanes, lanes)
-                value = code.let(_times(value, inverse))
-                totals.append((value >> vectors.like(transform.shift, value)) + first)
+            first = ((at * outputs + down) * outputs + across) * self.width
+            sums = [totals.load(first + i * lanes, lanes) + it for i, it in enumerate(panel.starts)]
             to = ((image * height + top + down) * width + left + across) * channels + channel
-            self.writer.write(totals, panel.scales, to, channel, min(self.width, channels))
+            self.writer.write(sums, panel.scales, to, channel, min(self.width, channels))

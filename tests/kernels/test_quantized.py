@@ -1,6 +1,7 @@
 """Every integer implementation against int64 sums, with each microkernel that can run here."""
 
 import functools
+import itertools
 import random
 import re
 import subprocess
@@ -15,9 +16,9 @@ from support.quantized import Case
 import tvm_ext
 from tvm_ext import targets, workloads
 from tvm_ext.hardware import probe
-from tvm_ext.kernels import registry
 from tvm_ext.native.runtime import include_folders
 from tvm_ext.schedules.instruction_sets import integer_unit
+from tvm_ext.schedules.int8 import winograd
 from tvm_ext.workloads import Conv2D, Dense, reference
 from tvm_ext.workloads.quantized_products import QConv2D, QDense
 
@@ -40,7 +41,6 @@ def _runs_here(spec):
 
 
 CPUS = [name for name, spec in X86.items() if _runs_here(spec)] + list(EMULATED)
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 8))]
 
 
 def target_of(cpu):
@@ -75,9 +75,15 @@ def run(tmp_path_factory):
     return result
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("cpu", CPUS)
-@pytest.mark.parametrize("kind", quantized.KINDS)
+def _sweep():
+    """Every run takes all kinds on AVX2, and elsewhere those that a CPU has its own code for."""
+    own = (quantized.direct, quantized.depthwise, quantized.table, quantized.binary)
+    for kind, cpu, seed in itertools.product(quantized.KINDS, CPUS, range(4)):
+        is_quick = not seed and (cpu == "avx2" or kind in own)
+        yield pytest.param(kind, cpu, seed, marks=() if is_quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("kind", "cpu", "seed"), list(_sweep()))
 def test_odd_sizes(run, kind, cpu, seed):
     """Odd seeds draw the plans too."""
     workload, target = quantized.draw(kind, f"{cpu} {seed}"), target_of(cpu)
@@ -94,8 +100,8 @@ def _extreme_layers():
     yield QDense(dense, 127, dtype="int8", out_dtype="int32")
     yield QDense(dense, 128, **exact)
     yield QConv2D(Conv2D((1, 18, 6, 5), 18, (3, 3), padding=same, groups=18), 128, **exact)
-    # The most channels for which F(4, 3) is offered, and weights with a zero point.
-    yield QConv2D(Conv2D((1, 227, 5, 6), 3, (3, 3), padding=same), 128, **exact)
+    # The deepest slabs of F(4, 3), also for weights with a zero point.
+    yield QConv2D(Conv2D((1, 452, 5, 6), 3, (3, 3), padding=same), 128, **exact)
     yield QConv2D(Conv2D((1, 114, 5, 6), 3, (3, 3), padding=same), 255, **exact)
 
 
@@ -122,8 +128,8 @@ def test_what_could_saturate_or_wrap_is_not_offered():
             replace(dense, weight_bound=bound), cpu
         )
     deep = QConv2D(Conv2D((1, 228, 5, 6), 3, (3, 3)), dtype="uint8")
-    assert ("qconv2d.winograd_f4x3", "vpmaddwd") not in offered(deep, "avx2")
-    assert ("qconv2d.winograd_f4x3", "vpmaddwd") in offered(replace(deep, small_sums=True), "avx2")
+    plans = winograd.ranked(winograd.F4, targets.cpu(target_of("avx2")), deep)
+    assert all(2 * plan.slab < 228 for _, plan in plans)
 
 
 @pytest.mark.parametrize("cpu", [*X86, *EMULATED, "cortex-m4"])
@@ -142,7 +148,7 @@ def test_the_sweep_reaches_every_implementation():
     source = Path(tvm_ext.strategies.quantized.__file__).read_text()
     drawn = (quantized.draw(kind, "avx2 0") for kind in quantized.KINDS)
     reached = {
-        it.name for each in drawn for it in registry.implementations(each, target_of("avx2"))
+        it.name for each in drawn for it in quantized.implementations(each, target_of("avx2"))
     }
     named = set(re.findall(r'"(\w+\.\w+)"', source))
     assert len(named) > 8

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import tvm
@@ -11,6 +12,7 @@ from tvm_ext import targets, workloads
 from tvm_ext.kernels import layouts, registry
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.schedules.int8 import chain
 from tvm_ext.workloads import Chain, Conv2D, Dense, Matmul, Pool2D, Resize, Softmax, Step
 from tvm_ext.workloads import quantized as q
 from tvm_ext.workloads import reference as examples
@@ -93,6 +95,21 @@ def residual(rng):
     kind, shape = rng.choice(["add", "multiply"]), conv.out_shape
     second = q.QBinary(kind, shape, shape, rng.choice(q.BYTES), True, **types)
     return Chain((first, second), dtype=first.dtype)
+
+
+def block(rng):
+    form, links, dtype = rng.choice(["edp", "ed", "dp", "dpb"]), [], rng.choice(q.BYTES)
+    shape = (rng.randint(1, 2), 5 if "e" in form else 51, rng.randint(5, 30), rng.randint(3, 14))
+    stride = rng.randint(1, 2)
+    for letter in form:
+        types = _types(rng) | {"dtype": links[-1].out_dtype if links else dtype}
+        conv = Conv2D(shape, 51 if letter == "e" else 11, (1, 1))
+        if letter == "d":
+            conv = Conv2D(shape, 51, (3, 3), (stride, stride), (1, 1, 1, 0), groups=51)
+        binary = q.QBinary("add", shape, shape, dtype, True, **types)
+        links.append(binary if letter == "b" else QConv2D(conv, **types))
+        shape = conv.out_shape
+    return Chain(tuple(links), dtype=dtype)
 
 
 def matmul(rng):
@@ -184,7 +201,7 @@ def extreme(rng):
 
 
 PRODUCTS = [direct, pointwise, grouped, depthwise, transposed, winograd, row, dense]
-KINDS = [*PRODUCTS, dense_to_floats, residual, matmul, binary, rescale, table, concat]
+KINDS = [*PRODUCTS, dense_to_floats, residual, block, matmul, binary, rescale, table, concat]
 KINDS += [max_pool, average_pool, nearest, blend, softmax, narrow_dense, narrow_conv, extreme]
 
 
@@ -240,15 +257,20 @@ def _unrounded(layer, given):
 def expected(workload, arrays):
     """The least and the most of each result. They differ where it is all but a tie."""
     wide = (each.astype("float64" if each.dtype.kind == "f" else "int64") for each in arrays)
-    ends = [next(wide)] * 2
-    for link in getattr(workload, "links", [workload]):
+    ends, links = [next(wide)] * 2, getattr(workload, "links", [workload])
+    for link, after in zip(links, [*links[1:], None], strict=True):
         first, *names = (each.name for each in link.inputs)
         given = dict(zip(names, wide, strict=False))
         both = [_unrounded(link, {first: each} | given) for each in ends]
         ends = [np.minimum(*both), np.maximum(*both)]
         if "out_zero" in given:
             limits = link.limits or (np.iinfo(link.out_dtype).min, np.iinfo(link.out_dtype).max)
-            rounded = np.rint(ends[0] - 1e-3), np.rint(ends[1] + 1e-3)
+            # Bounds would not hold through another product, so that gets float32's own rounding.
+            slack = 0 if isinstance(after, Product) else 1e-3
+            rounded = (
+                np.rint(ends[0].astype("float32") - slack),
+                np.rint(ends[1].astype("float32") + slack),
+            )
             ends = [np.clip(each + given["out_zero"], *limits) for each in rounded]
         elif hasattr(link, "epilogue") and workloads.results(link)[0].dtype == "float32":
             along = (-1,) if isinstance(link.layer, Dense) else (-1, 1, 1)
@@ -260,7 +282,7 @@ def expected(workload, arrays):
 def extremes(product, arrays):
     """The bytes and the weights of the largest magnitude, with a zero point at the other end."""
     given = dict(zip((each.name for each in product.inputs), arrays, strict=True))
-    info, most = np.iinfo(product.dtype), min(product.weight_sum // product.terms, 128)
+    info, most = np.iinfo(product.dtype), min(product.weight_bound, 128)
     given["data"][...] = info.max if product.dtype == "uint8" else info.min
     given["zero"][...] = info.min if product.dtype == "uint8" else info.max
     given["weight"][0::2], given["weight"][1::2] = -most, min(most, 127)
@@ -269,14 +291,21 @@ def extremes(product, arrays):
     return arrays
 
 
+def implementations(workload, target):
+    """A chain's template must be right whether or not it pays."""
+    with mock.patch.object(chain, "saving", lambda _, it: bool(chain.Block.of(it))):
+        return registry.implementations(workload, target)
+
+
 def ways(workload, target, rng=None):
     """Each implementation with each microkernel: at its best plan, or at one that `rng` draws."""
-    for implementation in registry.implementations(workload, target):
+    for implementation in implementations(workload, target):
         kernel = Kernel(implementation, workload, Config(targets.cpu(target)))
         kernel.numpy_arguments(examples.inputs(workload))
         plans = kernel.cfg.knobs["plan"].candidates if "plan" in kernel.cfg.knobs else ()
         if not plans:
-            yield implementation, {}
+            drawn = kernel.cfg.knobs.items() if rng else ()
+            yield implementation, {name: rng.choice(knob.candidates) for name, knob in drawn}
         by_name = sorted(plans, key=lambda plan: plan.instruction)
         for _, group in itertools.groupby(by_name, lambda plan: plan.instruction):
             own = list(group)

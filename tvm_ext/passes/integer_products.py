@@ -24,7 +24,6 @@ from tvm_ext.passes.graph import (
 from tvm_ext.workloads import Conv2D, Dense, Matmul, Workload
 from tvm_ext.workloads.quantized import BYTES, bounds
 from tvm_ext.workloads.quantized_products import (
-    SMALL_SUM,
     WEIGHT_BOUNDS,
     QConv2D,
     QDense,
@@ -264,9 +263,8 @@ class Products:
         # 128 fits a byte only as -128.
         needed = max(-least.min(), most.max() + (most.max() > 127))
         bound = next(each for each in WEIGHT_BOUNDS if each >= min(needed, 255))
-        is_small = bool(sums.max() < SMALL_SUM <= rows.shape[1] * bound)
         kind = QConv2D if isinstance(layer, Conv2D) else QDense
-        product = kind(layer, bound, is_small, zero.array is None, **fields)  # type: ignore[arg-type]
+        product = kind(layer, bound, zero.array is None, **fields)  # type: ignore[arg-type]
         given = [constant(np.broadcast_to(bias, len(whole)).astype("int32")), zero]
         if product.has_weight_zero:
             offsets = np.clip(-128 - least, -128, 127)

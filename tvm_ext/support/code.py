@@ -13,8 +13,8 @@ Position: TypeAlias = "Index | tuple[Index, ...]"
 class Ref:
     """A buffer that is read and written by subscript."""
 
-    def __init__(self, code: "Code", buffer: tirx.Buffer) -> None:
-        self._code, self._buffer = code, buffer
+    def __init__(self, code: "Code", buffer: tirx.Buffer, origin: Index = 0) -> None:
+        self._code, self._buffer, self._origin = code, buffer, origin
         self.shape, self.dtype = list(buffer.ty.shape), str(buffer.ty.dtype)
 
     @property
@@ -41,8 +41,12 @@ class Ref:
             tirx.BufferStore(self._buffer, vector, [self._run(at, vector.ty.dtype.lanes)])
         )
 
+    def after(self, count: Index) -> "Ref":
+        """The same memory, in which `load` and `store` count from so many elements further on."""
+        return Ref(self._code, self._buffer, self._origin + count)
+
     def _run(self, at: Index, lanes: int) -> tirx.Expr:
-        first = self._code.index(at)
+        first = self._code.index(self._origin + at)
         return tirx.Ramp(first, self._code.index(1), lanes) if lanes > 1 else first
 
     def _indices(self, at: Position) -> list[tirx.Expr]:
@@ -112,6 +116,9 @@ class Code:
         return self._within(lambda body: tirx.IfThenElse(condition, body, None))
 
     def repeating(self, condition: tirx.Expr) -> contextlib.AbstractContextManager[None]:
+        return self._within(lambda body: tirx.While(condition, body))
+
+    def as_long_as(self, condition: tirx.Expr) -> contextlib.AbstractContextManager[None]:
         return self._within(lambda body: tirx.While(condition, body))
 
     def pieces(self, size: int, step: int) -> Iterator[tuple[Index, int]]:

@@ -59,10 +59,10 @@ class Chain(Workload, Generic[_Link]):
 
 
 def _short(link: Workload) -> str:
-    if not isinstance(link, Conv2D):
+    if not isinstance(conv := getattr(link, "layer", link), Conv2D):
         return link.op
-    kind = "depthwise" if link.groups > 1 else str(link.out_channels)
-    return kind + (f" s{link.strides[0]}" if link.strides != (1, 1) else "")
+    kind = "depthwise" if conv.groups > 1 else str(conv.out_channels)
+    return kind + (f" s{conv.strides[0]}" if conv.strides != (1, 1) else "")
 
 
 register(_OF_CONVOLUTIONS, Chain)

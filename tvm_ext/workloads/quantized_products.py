@@ -17,8 +17,6 @@ from tvm_ext.workloads.simple import Dense
 #: What `weight_bound` may be. Two products of the first fit 16 bits with any uint8, and two of the
 #: second with any int8. The last needs a zero point to fit a byte.
 WEIGHT_BOUNDS = (64, 127, 128, 255)
-#: With `small_sums`, the magnitudes of each channel's weights add up to less than this.
-SMALL_SUM = 2**18
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,6 @@ class Product(Requantized):
     layer: Conv2D | Dense
     #: No weight, less its zero point, is larger in magnitude.
     weight_bound: int = 128
-    small_sums: bool = False
     #: Whether the data's zero point is computed at run time.
     dynamic: bool = False
     epilogue: Epilogue = ()
@@ -47,14 +44,8 @@ class Product(Requantized):
         return self.weight_bound > 128
 
     @property
-    def weight_sum(self) -> int:
-        """The most that the magnitudes of one channel's weights add up to."""
-        most = self.terms * self.weight_bound
-        return min(most, SMALL_SUM - 1) if self.small_sums else most
-
-    @property
     def inputs(self) -> Sequence[Operand]:
-        channels, most = (self.layer.out_channels,), min(self.weight_sum // self.terms, 127)
+        channels, most = (self.layer.out_channels,), min(self.weight_bound, 127)
         # With random inputs, results then spread over a byte's range.
         scale = 1 / (most * math.sqrt(self.terms))
         found = [
