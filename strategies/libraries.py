@@ -7,11 +7,13 @@ from typing import Any
 from tvm.target import Target
 
 from tvm_ext import targets, workloads
-from tvm_ext.kernels.layouts import ANY
+from tvm_ext.kernels.layouts import ANY, CHANNELS_LAST
 from tvm_ext.kernels.registry import Compute, OpStrategy, register_strategy
 from tvm_ext.schedules.libraries import calls, dnnl, miopen, opencl_blas, products
 from tvm_ext.strategies import tolerances
 from tvm_ext.workloads import Conv2D, Dense, Matmul, Relu, Resize, Softmax, Workload, operands
+from tvm_ext.workloads.quantized import BYTES
+from tvm_ext.workloads.quantized_products import QConv2D
 
 #: Whoever asks for a library gets it in place of our schedules, but not of their own.
 PLEVEL = 18
@@ -100,6 +102,13 @@ def dnnl_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         out_layout=dnnl.layout(cpu, conv.out_channels),
         pack=dnnl.pack,
     )
+
+
+@register_strategy(QConv2D, "lib:dnnl", dtypes=BYTES)
+def dnnl_qconv2d(conv: QConv2D, target: Target) -> OpStrategy:
+    """Only where its sums are exact."""
+    reason = dnnl.declines_qconv2d(targets.cpu(target), conv)
+    return route(conv, "dnnl", dnnl.qconv2d, reason, layout=CHANNELS_LAST, pack=dnnl.pack_quantized)
 
 
 @register_strategy("matmul", "lib:dnnl")

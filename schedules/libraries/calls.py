@@ -23,7 +23,11 @@ MOST_ELEMENTS = 2**31 - 1
 
 
 def call(
-    function: str, inputs: Sequence[te.Tensor], shape: Sequence[int | Expr], *numbers: int
+    function: str,
+    inputs: Sequence[te.Tensor],
+    shape: Sequence[int | Expr],
+    *numbers: int,
+    dtype: str = "",
 ) -> te.Tensor:
     """The tensor of `shape` that a function in native/src/routes makes of `inputs`."""
 
@@ -36,9 +40,9 @@ def call(
         list(inputs),
         lambda ins, outs: direct_call(f"tvm_ext_{function}", *ins, *outs, *map(int, numbers)),
         name=function,
-        dtype=inputs[0].dtype,
+        dtype=dtype or inputs[0].dtype,
         in_buffers=[whole(each.op.name, each.shape, each.dtype) for each in inputs],
-        out_buffers=[whole(function, shape, inputs[0].dtype)],
+        out_buffers=[whole(function, shape, dtype or inputs[0].dtype)],
     )
 
 

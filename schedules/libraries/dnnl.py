@@ -1,15 +1,18 @@
 """conv2d and resize through oneDNN."""
 
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
 from tvm import te
 
 from tvm_ext.hardware.cpus import Cpu
-from tvm_ext.kernels import layouts
+from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.libraries import calls
 from tvm_ext.workloads import Conv2D, Resize
+from tvm_ext.workloads.quantized import BYTES
+from tvm_ext.workloads.quantized_products import QConv2D
 
 VERSION = 1
 
@@ -32,9 +35,13 @@ def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights in one row. Constant ones end in a digest, so that they are reordered once."""
     if not conv.constant_weights:
         return weight
-    flat = np.ascontiguousarray(weight, "float32").reshape(-1)
+    return _with_digest(np.asarray(weight, "float32"))
+
+
+def _with_digest(weight: np.ndarray) -> np.ndarray:
+    flat = np.ascontiguousarray(weight).reshape(-1)
     digest = np.frombuffer(hashlib.sha256(flat.data).digest(), "<u4")[:3] >> 8
-    return np.concatenate([flat, digest.astype("float32")])
+    return np.concatenate([flat, digest.astype("float32").view(flat.dtype)])
 
 
 def conv2d(
@@ -50,6 +57,33 @@ def conv2d(
     numbers = (*calls.geometry(conv), conv.transposed, conv.constant_weights, *taken)
     result = calls.call("dnnl_conv2d", [data, weight, *operands[:own]], shape, *numbers)
     return calls.finished(result, steps, operands[own:], axis=1)
+
+
+def declines_qconv2d(cpu: Cpu, conv: QConv2D) -> str:
+    if conv.layer.transposed or conv.dynamic or conv.out_dtype not in BYTES:
+        return "this route has only plain convolutions from bytes to bytes"
+    if conv.has_weight_zero:
+        return "its weights can have no zero point"
+    has_vnni = cpu.arch != "x86_64" or any("vnni" in each for each in cpu.features)
+    if not has_vnni and (conv.weight_bound > 64 or conv.dtype != "uint8"):
+        return "without VNNI its sums are exact only for uint8 data and 7-bit weights"
+    return ""
+
+
+def pack_quantized(cfg: Config, conv: QConv2D, given: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """oneDNN adds its bias after the scale."""
+    weight, bias, zero, scale = given
+    return [_with_digest(weight), (bias * scale).astype("float32"), zero, scale]
+
+
+def qconv2d(cfg: Config, conv: QConv2D, *inputs: te.Tensor) -> te.Tensor:
+    """Of NHWC tensors."""
+    shape = layouts.physical_shape(conv.layer.out_shape, layouts.CHANNELS_LAST, 1)
+    numbers = (*calls.geometry(conv.layer), conv.dtype == "int8", conv.out_dtype == "int8")
+    result = calls.call("dnnl_qconv2d", inputs, shape, *numbers, dtype=conv.out_dtype)
+    if not conv.limits:
+        return result
+    return te.compute(shape, lambda *at: epilogue.clip(result(*at), *conv.limits), "out")
 
 
 def declines_resize(resize: Resize) -> str:

@@ -82,13 +82,15 @@ void Dispatch(const Call& call) {
   idle.push_back(std::move(workspace));
 }
 
-Owned Layout(const Key& sizes, int tag) {
+Owned Layout(const Key& sizes, int tag, int type = kFloat) {
   int rank = sizes.size();
-  return {Make(lib().dnnl_memory_desc_create_with_tag, rank, sizes.data(), kFloat, tag),
+  return {Make(lib().dnnl_memory_desc_create_with_tag, rank, sizes.data(), type, tag),
           lib().dnnl_memory_desc_destroy};
 }
 
-Owned Plain(const Key& sizes) { return Layout(sizes, kPlainLayouts + sizes.size()); }
+Owned Plain(const Key& sizes, int type = kFloat) {
+  return Layout(sizes, kPlainLayouts + sizes.size(), type);
+}
 
 // An NCHW tensor, or one whose channels fill whole blocks.
 Owned LayoutOf(const DLTensor& tensor) {
@@ -164,20 +166,58 @@ struct Port {
   Primitive to, from;
 };
 
+// A convolution's second tensor, in the layout that its primitive wants.
+class Weights {
+ public:
+  Weights(const Call& call, int type, Handle wanted, bool constant)
+      : constant_(constant),
+        layout_(wanted),
+        pack_(Reorder(Plain(Shape(Geometry(call)), type), wanted)) {}
+
+  static Key Shape(const Geometry& g) {
+    Key sizes{g.out_channels / g.groups, g.in_channels / g.groups, g.kernel[0], g.kernel[1]};
+    if (g.groups > 1) sizes.insert(sizes.begin(), g.groups);
+    return sizes;
+  }
+
+  Operand For(const Call& call, Workspace& workspace) {
+    auto pack = [&](Buffer& into) { return pack_.Run(call.data(1), into.For(layout_), workspace); };
+    if (!constant_) return {kWeights, layout_, pack(workspace.weights)};
+    // Constant weights end in a digest of themselves: their address may come back for others.
+    float ending[3];
+    size_t bytes = call.tensor(1).shape[0] * call.tensor(1).dtype.bits / 8;
+    std::memcpy(ending, static_cast<char*>(call.data(1)) + bytes - sizeof ending, sizeof ending);
+    Key digest(ending, ending + 3);
+    std::lock_guard lock(model_mutex);
+    auto found = packed_.find(digest);
+    if (found == packed_.end()) {
+      Buffer packed;
+      pack(packed);
+      found = packed_.emplace(digest, std::move(packed)).first;
+    }
+    return {kWeights, layout_, found->second.For(layout_)};
+  }
+
+ private:
+  bool constant_;
+  Handle layout_;
+  Primitive pack_;
+  std::map<Key, Buffer> packed_;
+};
+
 // Tensors: data, weights, [bias], [residual], result.
 // Numbers: the geometry, transposed, constant weights, bias, residual, relu.
 class Convolution : public Plan {
  public:
   explicit Convolution(const Call& call)
-      : constant_(call.number(Geometry::kCount + 1)),
-        has_bias_(call.number(Geometry::kCount + 2)),
+      : has_bias_(call.number(Geometry::kCount + 2)),
         has_residual_(call.number(Geometry::kCount + 3)),
         bias_layout_(Plain({Geometry(call).out_channels})),
         primitive_(Describe(call)),
         source_(LayoutOf(call.tensor(0)), primitive_.Wants(kQuerySource)),
         result_(LayoutOf(call.tensor(call.tensors() - 1)), primitive_.Wants(kQueryResult)),
-        weights_layout_(primitive_.Wants(kQueryWeights)),
-        pack_(Reorder(Plain(WeightSizes(Geometry(call))), weights_layout_)) {}
+        weights_(call, kFloat, primitive_.Wants(kQueryWeights),
+                 call.number(Geometry::kCount + 1)) {}
 
   void Run(const Call& call, Workspace& workspace) {
     void *source = call.data(0), *result = call.out();
@@ -188,7 +228,7 @@ class Convolution : public Plan {
     // oneDNN adds to what the result already holds.
     if (has_residual_) result_.to.Run(call.data(2 + has_bias_), result, workspace);
     std::vector<Operand> operands{{kSource, source_.theirs, source},
-                                  {kWeights, weights_layout_, Packed(call, workspace)},
+                                  weights_.For(call, workspace),
                                   {kResult, result_.theirs, result}};
     if (has_bias_) operands.push_back({kBias, bias_layout_, call.data(2)});
     primitive_.Run(std::move(operands), workspace);
@@ -196,12 +236,6 @@ class Convolution : public Plan {
   }
 
  private:
-  static Key WeightSizes(const Geometry& g) {
-    Key sizes{g.out_channels / g.groups, g.in_channels / g.groups, g.kernel[0], g.kernel[1]};
-    if (g.groups > 1) sizes.insert(sizes.begin(), g.groups);
-    return sizes;
-  }
-
   Handle Describe(const Call& call) const {
     Geometry g(call);
     Owned steps(Make(lib().dnnl_post_ops_create), lib().dnnl_post_ops_destroy);
@@ -214,7 +248,7 @@ class Convolution : public Plan {
     Check(lib().dnnl_primitive_attr_set_fpmath_mode(options, kStrictMath));
     Owned source = Layout({g.batch, g.in_channels, g.height, g.width}, kAnyLayout);
     Owned result = Layout({g.batch, g.out_channels, g.out_height, g.out_width}, kAnyLayout);
-    Owned weights = Layout(WeightSizes(g), kAnyLayout);
+    Owned weights = Layout(Weights::Shape(g), kAnyLayout);
     int64_t gaps[] = {g.dilation[0] - 1, g.dilation[1] - 1};
     bool transposed = call.number(Geometry::kCount);
     return Make(transposed ? lib().dnnl_deconvolution_forward_primitive_desc_create
@@ -224,31 +258,66 @@ class Convolution : public Plan {
                 g.after, options);
   }
 
-  void* Packed(const Call& call, Workspace& workspace) {
-    auto pack = [&](Buffer& into) {
-      return pack_.Run(call.data(1), into.For(weights_layout_), workspace);
-    };
-    if (!constant_) return pack(workspace.weights);
-    // Constant weights end in a digest of themselves: their address may come back for others.
-    const float* end = static_cast<float*>(call.data(1)) + call.tensor(1).shape[0];
-    Key digest(end - 3, end);
-    std::lock_guard lock(model_mutex);
-    auto found = packed_.find(digest);
-    if (found == packed_.end()) {
-      Buffer packed;
-      pack(packed);
-      found = packed_.emplace(digest, std::move(packed)).first;
-    }
-    return found->second.For(weights_layout_);
-  }
-
-  bool constant_, has_bias_, has_residual_;
+  bool has_bias_, has_residual_;
   Owned bias_layout_;
   Primitive primitive_;
   Port source_, result_;
-  Handle weights_layout_;
-  Primitive pack_;
-  std::map<Key, Buffer> packed_;
+  Weights weights_;
+};
+
+// Tensors: NHWC data, weights, bias, the data's zero point, scales, the result's, NHWC result.
+// Numbers: the geometry, and whether the data and the result are signed.
+class QuantizedConvolution : public Plan {
+ public:
+  explicit QuantizedConvolution(const Call& call)
+      : channels_(Plain({Geometry(call).out_channels})),
+        one_(Plain({1}, kInt32)),
+        primitive_(Describe(call)),
+        weights_(call, kInt8, primitive_.Wants(kQueryWeights), true) {}
+
+  void Run(const Call& call, Workspace& workspace) {
+    int32_t zero = Byte(call.data(3), IsSigned(call, 0));
+    int32_t out_zero = Byte(call.data(5), IsSigned(call, 1));
+    primitive_.Run({{kSource, primitive_.Wants(kQuerySource), call.data(0)},
+                    weights_.For(call, workspace),
+                    {kBias, channels_, call.data(2)},
+                    {kZeroPoints | kSource, one_, &zero},
+                    {kScales | kWeights, channels_, call.data(4)},
+                    {kZeroPoints | kResult, one_, &out_zero},
+                    {kResult, primitive_.Wants(kQueryResult), call.out()}},
+                   workspace);
+  }
+
+ private:
+  static bool IsSigned(const Call& call, int end) { return call.number(Geometry::kCount + end); }
+
+  static int32_t Byte(void* at, bool is_signed) {
+    return is_signed ? *static_cast<int8_t*>(at) : *static_cast<uint8_t*>(at);
+  }
+
+  static Owned Image(const DLTensor& tensor, bool is_signed) {
+    const int64_t* size = tensor.shape;
+    return Layout({size[0], size[3], size[1], size[2]}, kChannelsLast, is_signed ? kInt8 : kUint8);
+  }
+
+  Handle Describe(const Call& call) const {
+    Geometry g(call);
+    Owned options = Options();
+    // A mask has a bit for each axis that has its own values.
+    Check(lib().dnnl_primitive_attr_set_scales_mask(options, kWeights, g.groups > 1 ? 3 : 1));
+    Check(lib().dnnl_primitive_attr_set_zero_points_mask(options, kSource, 0));
+    Check(lib().dnnl_primitive_attr_set_zero_points_mask(options, kResult, 0));
+    int64_t gaps[] = {g.dilation[0] - 1, g.dilation[1] - 1};
+    return Make(lib().dnnl_convolution_forward_primitive_desc_create, engine(), kInference, kDirect,
+                Image(call.tensor(0), IsSigned(call, 0)),
+                Layout(Weights::Shape(g), kAnyLayout, kInt8), channels_,
+                Image(call.tensor(6), IsSigned(call, 1)), g.strides, gaps, g.before, g.after,
+                options);
+  }
+
+  Owned channels_, one_;
+  Primitive primitive_;
+  Weights weights_;
 };
 
 class Matmul : public Plan {
@@ -322,6 +391,7 @@ Handle Resize(const Call& call, Handle source, Handle result) {
 }  // namespace
 
 TVM_EXT_ROUTE(tvm_ext_dnnl_conv2d, Convolution)
+TVM_EXT_ROUTE(tvm_ext_dnnl_qconv2d, QuantizedConvolution)
 TVM_EXT_ROUTE(tvm_ext_dnnl_matmul, Matmul)
 TVM_EXT_ROUTE(tvm_ext_dnnl_relu, Unary<Relu>)
 TVM_EXT_ROUTE(tvm_ext_dnnl_softmax, Unary<Softmax>)

@@ -6,15 +6,17 @@
 namespace {
 
 enum : int {
-  kCpuEngine = 1, kInOrder = 1, kFloat = 3, kInference = 96, kStrictMath = 0,
+  kCpuEngine = 1, kInOrder = 1, kInference = 96, kStrictMath = 0,
+  kFloat = 3, kInt32 = 4, kInt8 = 5, kUint8 = 6,
   kAnyLayout = 1, kPlainLayouts = 1,  // The plain layout of rank n is kPlainLayouts + n.
-  kBlocksOf4 = 84, kBlocksOf8 = 102, kBlocksOf16 = 78,
+  kBlocksOf4 = 84, kBlocksOf8 = 102, kBlocksOf16 = 78, kChannelsLast = 22,
   kDirect = 1, kDirectTransposed = 10, kNearest = 0x2fff0, kLinear = 0x2fff1,
   kSoftmax = 0x30000, kLogSoftmax = 0x30001,
   // oneDNN's own relu turns a NaN into 0. Its ELU with a factor of 0 is a relu that keeps it.
   kRelu = 34,
   kQuerySource = 129, kQueryWeights = 131, kQueryResult = 133, kQueryScratch = 136,
   kSource = 1, kResult = 17, kWeights = 33, kBias = 41, kScratch = 80, kOurScratch = 1,
+  kScales = 4096, kZeroPoints = 8192,
 };
 
 struct Argument {
@@ -55,6 +57,8 @@ struct Dnnl : Library {
   TVM_EXT_DNNL(primitive_attr_create, Handle*);
   TVM_EXT_DNNL(primitive_attr_set_fpmath_mode, Handle, int);
   TVM_EXT_DNNL(primitive_attr_set_scratchpad_mode, Handle, int);
+  TVM_EXT_DNNL(primitive_attr_set_scales_mask, Handle, int, int);
+  TVM_EXT_DNNL(primitive_attr_set_zero_points_mask, Handle, int, int);
   TVM_EXT_DNNL(primitive_attr_set_post_ops, Handle, Handle);
   TVM_EXT_DNNL(primitive_attr_destroy, Handle);
   TVM_EXT_DNNL(post_ops_create, Handle*);
