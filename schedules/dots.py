@@ -32,7 +32,7 @@ class Dot:
     #: Whether a tile's accumulators leave registers for its factors.
     fits: Callable[[Tile], bool]
     #: Of loading a step's pixel, and of loading a vector of its weights.
-    load_costs: tuple[float, float] = (0.5, 0.5)
+    load_costs: tuple[float, float] = (0.5, 1)
     #: The independent sums that keep its pipes full.
     in_flight: int = 4
     steps: int = 1

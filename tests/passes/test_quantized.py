@@ -203,6 +203,14 @@ def test_weights_alone_stay_narrow_on_disk(bits, block, tmp_path):
     assert (tmp_path / "model.so").stat().st_size < np.prod(shape) * (bits / 8 + 5 / block) + 100e3
 
 
+@pytest.mark.parametrize("zero", [None, 100])
+def test_an_embedding_table_stays_bytes(zero, tmp_path):
+    b = Builder()
+    b.inputs["ids"] = b.rng.integers(-2000, 2000, (2, 5))
+    compiled(b, b.node("Gather", b.weight(2000, 200, zero=zero), "ids")).save(tmp_path / "model.so")
+    assert (tmp_path / "model.so").stat().st_size < 500e3
+
+
 def test_a_convolution_with_only_its_weights_quantized():
     b = Builder()
     model = compiled(b, b.node("Relu", b.conv(b.floats(1, 16, 8, 7), 24, 16, 1, 1)))

@@ -3,7 +3,7 @@
 import functools
 
 import tvm_ext
-from support import sweep
+from support import quantized, sweep
 from tvm_ext import workloads
 
 SM_90, GFX90A = {"kind": "cuda", "arch": "sm_90"}, {"kind": "rocm", "mcpu": "gfx90a"}
@@ -38,4 +38,7 @@ def forms(label, seeds=40):
                 if bool(each.library) == bool(target.attrs.get("libs")):
                     form = f"{each.name} {each.layout} {each.out_layout}"
                     found.setdefault(form, (each, workload))
+    for kind in quantized.KINDS if label in ("avx2", "cortex-a72") else ():
+        for each in quantized.implementations(workload := quantized.draw(kind, 0), target):
+            found.setdefault(f"{each.name} {each.layout} {each.out_layout}", (each, workload))
     return found

@@ -16,10 +16,12 @@ from tvm_ext.ops.array import (
     element,
     full,
     iota,
+    site,
 )
 from tvm_ext.ops.guards import positions
 from tvm_ext.ops.tensors import static
 from tvm_ext.support.errors import Error
+from tvm_ext.support.relax_utils import op_name
 
 
 def index(data: Array, places: Sequence[Array], first_axis: int = 0) -> Array:
@@ -30,6 +32,8 @@ def index(data: Array, places: Sequence[Array], first_axis: int = 0) -> Array:
         return constant(
             data.known()[(slice(None),) * first_axis + tuple(p.known() for p in places)]
         )
+    if len(places) == 1 and (rows := _of_quantized_table(data, places[0], first_axis)):
+        return rows
     end = first_axis + len(picked)
 
     def value(at: Sequence[tirx.Expr], source: te.Tensor, *tables: te.Tensor) -> tirx.Expr:
@@ -37,6 +41,24 @@ def index(data: Array, places: Sequence[Array], first_axis: int = 0) -> Array:
         return source(*at[:first_axis], *found, *at[end:])
 
     return compute("gather", shape, value, data, *places)
+
+
+def _of_quantized_table(data: Array, places: Array, axis: int) -> Array | None:
+    """Rows of quantized weights are dequantized once they are picked, so the table stays bytes."""
+    made = (
+        site.get().builder.lookup_binding(data.expr) if isinstance(data.expr, relax.Var) else None
+    )
+    if made is None or op_name(made) != "relax.dequantize":
+        return None
+    table, scale, zero = map(Array, made.args)
+    if not table.is_constant or (scale.rank and made.attrs.axis % data.rank != axis):
+        return None
+    rows = index(table, [places], axis)
+    if not scale.rank:
+        return call(relax.op.dequantize, rows, scale, zero)
+    after = [1] * (data.rank - axis - 1)
+    scale, zero = (index(each, [places]).reshape(*places.shape, *after) for each in (scale, zero))
+    return (rows.astype("float32") - zero.astype("float32")) * scale
 
 
 def take(data: Array, indices: Array, axis: int, *, from_end: bool = True) -> Array:

@@ -100,6 +100,7 @@ def _replace(value: Value, made: Value, users: Users) -> None:
     """Its readers read `made`. For the block's outputs, it stays as a view of that."""
     for user in filter(None, users[value]):
         user.inputs = [made if each is value else each for each in user.inputs]
+    users[made] += users[value]
     value.become(Value(Reshape(), [made]))
 
 

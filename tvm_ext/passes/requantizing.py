@@ -204,7 +204,9 @@ class Requantizer:
             real, (data, _), _ = side
             is_product = isinstance(data.op, Anchor) and isinstance(data.op.workload, Product)
             is_whole = data.shape == value.shape and data.array is None
-            return not is_whole, not (is_product and len(self._users[real]) == 1)
+            return not is_whole, not (
+                is_product and len(self._users[real]) == len(self._users[data]) == 1
+            )
 
         signs = (1, -1 if name == "subtract" else 1)
         sides = zip(value.inputs, map(self._operand, value.inputs), signs, strict=True)
