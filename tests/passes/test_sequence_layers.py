@@ -1,6 +1,8 @@
 """What exporters write for attention, norms, GELUs and recurrent layers takes the fast path."""
 
+import cProfile
 import math
+import pstats
 
 import numpy as np
 import pytest
@@ -268,6 +270,21 @@ def test_the_code_does_not_grow_with_the_steps():
         return len(api.schedule(mod, tvm_ext.target("avx2")).module.script().splitlines())
 
     assert text(1200) <= text(12) * 1.2
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_pytorch_does_not_trace_every_step(exported):
+    """Each step would add calls of Python functions."""
+
+    def calls(steps):
+        model, x = nn.GRU(7, 16, batch_first=True).eval(), (tensor(2, steps, 7),)
+        program = torch.export.export(model, x) if exported else None
+        with cProfile.Profile() as profile:
+            tvm_ext.import_model(program or model, example_inputs=None if exported else x)
+        return pstats.Stats(profile).total_calls
+
+    calls(3)  # The first one also imports modules.
+    assert calls(10) * 1.2 > calls(200)
 
 
 def test_on_arm():

@@ -11,19 +11,14 @@ from tvm_ext.frontends import formats
 from tvm_ext.frontends.reading import Reading
 from tvm_ext.frontends.shapes import Declared, Shapes
 from tvm_ext.frontends.tensorflow import training
-from tvm_ext.frontends.tensorflow.library import (
-    AttrValue,
-    GraphDef,
-    NodeDef,
-    SavedModel,
-    tf,
-)
+from tvm_ext.frontends.tensorflow.library import AttrValue, GraphDef, NodeDef, SavedModel, tf
 from tvm_ext.frontends.tensorflow.nodes import everywhere, node_of, numbered, pruned
 from tvm_ext.support.errors import Error
 
 #: These call Python or reach outside the graph. Importing may evaluate a node to fold it.
 _UNSAFE = re.compile(r"PyFunc|^(Read|Write)File|^MatchingFiles|^ImmutableConst|^Debug|^PrintV2")
 _TRAINING = re.compile(r"^(Resource)?(Sparse)?Apply|Grad$|CrossEntropyWithLogits$")
+_IDLE = re.compile(r"^(NoOp|Const|Placeholder|Assert|Assign|Save|Restore|Exit|Switch)|Summary")
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 
@@ -91,18 +86,11 @@ def check_saved(folder: Path) -> None:
 
 
 def _results(graph: GraphDef) -> list[str]:
-    """The nodes that nothing reads, apart from those that are no result."""
-    read = {node_of(name) for node in graph.node for name in node.input if name[:1] != "^"}
-    idle = re.compile(r"^(NoOp|Const|Placeholder|Assert|Assign|Save|Restore|Exit|Switch)|Summary")
+    """The nodes that nothing reads or waits for, apart from those that are no result."""
+    read = {node_of(name) for node in graph.node for name in node.input}
+    unread = (node for node in graph.node if node.name not in read and not _IDLE.search(node.op))
     strings = tf.string.as_datatype_enum
-    unread = (node for node in graph.node if node.name not in read and not idle.search(node.op))
-    # What stands for a branch of a conditional is only waited for.
-    waited = {node_of(name) for node in graph.node for name in node.input}
-    names = [
-        x.name
-        for x in unread
-        if x.name not in waited and ("T" not in x.attr or x.attr["T"].type != strings)
-    ]
+    names = [node.name for node in unread if "T" not in node.attr or node.attr["T"].type != strings]
     if not names or any(_TRAINING.search(node.op) for node in graph.node):
         raise Error(
             "The graph's outputs are not clear: it "

@@ -13,24 +13,12 @@ _SHAPE_AT = {"TensorListReserve": 0, "TensorListStack": 1}
 def settled(function: Concrete) -> Concrete:
     """`function`, which is frozen, with fixed shapes in its lists and loops."""
     graph = function.graph
-    lists = [op for op in graph.get_operations() if op.type in _SHAPE_AT]
-    lists = [
-        op for op in lists if not _is_fixed(tf.get_static_value(op.inputs[_SHAPE_AT[op.type]]))
-    ]
+    lists = [op for op in graph.get_operations() if op.type in _SHAPE_AT and not _is_fixed(op)]
     if not lists:
         return function
     edited = graph.as_graph_def()
     with graph.as_default():
-        stacks = [
-            op.outputs[0]
-            if op.type == "TensorListStack"
-            else tf.raw_ops.TensorListStack(
-                input_handle=_filled(op.outputs[0]),
-                element_shape=-1,
-                element_dtype=op.get_attr("element_dtype"),
-            )
-            for op in lists
-        ]
+        stacks = list(map(_stacked, lists))
     loops = (op for op in graph.get_operations() if op.type.endswith("While"))
     carried = [x for op in loops for x in op.outputs if x.dtype.is_numeric]
     starts = [each.op.inputs[each.value_index] for each in carried]
@@ -63,8 +51,17 @@ def settled(function: Concrete) -> Concrete:
     return tf.compat.v1.wrap_function(call, list(map(tf.TensorSpec.from_tensor, function.inputs)))
 
 
-def _is_fixed(shape: object) -> bool:
-    return shape is not None and bool(tf.reduce_all(tf.constant(shape) >= 0))
+def _is_fixed(op: tf.Operation) -> bool:
+    shape = tf.get_static_value(op.inputs[_SHAPE_AT[op.type]])
+    return shape is not None and bool((shape >= 0).all())
+
+
+def _stacked(op: tf.Operation) -> tf.Tensor:
+    """All the elements that the list comes to hold."""
+    if op.type == "TensorListStack":
+        return op.outputs[0]
+    handle, dtype = _filled(op.outputs[0]), op.get_attr("element_dtype")
+    return tf.raw_ops.TensorListStack(input_handle=handle, element_shape=-1, element_dtype=dtype)
 
 
 def _filled(handle: tf.Tensor) -> tf.Tensor:

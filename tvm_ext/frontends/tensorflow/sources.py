@@ -12,12 +12,7 @@ from tvm_ext.frontends.reading import Reading
 from tvm_ext.frontends.shapes import Shapes
 from tvm_ext.frontends.tensorflow import graphs
 from tvm_ext.frontends.tensorflow.graphs import Function
-from tvm_ext.frontends.tensorflow.library import (
-    Concrete,
-    frozen,
-    keras,
-    tf,
-)
+from tvm_ext.frontends.tensorflow.library import Concrete, frozen, keras, tf
 from tvm_ext.support.errors import Error, suggest
 
 #: Keras would restore these from stored bytecode, from a pickle or from another file.
@@ -138,22 +133,7 @@ def keras_model(model: keras.Model, shapes: Shapes, reading: Reading) -> Functio
         specs = [tf.TensorSpec(shapes[name], name=name) for name in names]
         whole = tf.function(lambda *x: model(list(x) if x[1:] else x[0], training=False))
         return concrete(whole.get_concrete_function(*specs), reading)
-    made = model.layers[-1] if isinstance(model, keras.Sequential) else None
-    inputs = (
-        {x.name: x for x in model.inputs}
-        if made or not isinstance(model.input, Mapping)
-        else model.input
-    )
-    if made:
-        own = {made.name: model.outputs[0]}
-    elif isinstance(model.output, Mapping):
-        own = dict(model.output)
-    else:
-        names = model.output_names
-        numbered = (
-            f"{x}_{names[:at].count(x)}" if x in names[:at] else x for at, x in enumerate(names)
-        )
-        own = dict(zip(numbered, model.outputs, strict=True))
+    inputs, own = _ends(model)
     reading.check_outputs([*own, *(layer.name for layer in model.layers)])
     wanted = reading.output_names or tuple(own)
     results = [
@@ -167,3 +147,19 @@ def keras_model(model: keras.Model, shapes: Shapes, reading: Reading) -> Functio
     return Function(
         call, {name: tf.TensorSpec(x.shape, x.dtype) for name, x in inputs.items()}, wanted
     )
+
+
+def _ends(model: keras.Model) -> tuple[dict[str, keras.KerasTensor], dict[str, keras.KerasTensor]]:
+    """Its inputs and its outputs, by name."""
+    inputs = {each.name: each for each in model.inputs}
+    if isinstance(model, keras.Sequential):
+        return inputs, {model.layers[-1].name: model.outputs[0]}
+    inputs = dict(model.input) if isinstance(model.input, Mapping) else inputs
+    if isinstance(model.output, Mapping):
+        return inputs, dict(model.output)
+    # A layer may give several.
+    names = model.output_names
+    numbered = (
+        f"{x}_{names[:at].count(x)}" if x in names[:at] else x for at, x in enumerate(names)
+    )
+    return inputs, dict(zip(numbered, model.outputs, strict=True))

@@ -86,6 +86,18 @@ def _written(before: Term, after: Term) -> Call | None:
     return None
 
 
+def _is_reshaped(term: Term, value: Term) -> bool:
+    return any(each is value for each in operands(term, "RESHAPE")[:1])
+
+
+def _run(cell: cells.Cell, sequence: Array, starts: Sequence[Array]) -> list[Array]:
+    matrix, bias = (
+        constant(each, "float32") for each in (cell.projection[:-1], cell.projection[-1])
+    )
+    weights = {name: constant(each, "float32") for name, each in cell.weights.items()}
+    return recurrent.run(recurrent.USUAL[cell.kind], sequence @ matrix + bias, starts, weights)
+
+
 @dataclass(frozen=True)
 class _Loop:
     """By their places: what enters the loop, and the symbols before and after a step."""
@@ -104,36 +116,18 @@ class _Loop:
         if len(inputs) != 1 or len(states) not in (1, 2) or inputs[0][0].shape[0] != self.steps:
             return {}
         sequence, x = inputs[0]
+        # Without the whole sequence, Keras keeps the last output as one of a single step.
+        rows = {at: self.after[at] for at in carried if at not in states} | self.written
         for order in (list(states), list(states)[::-1]):
             starts, ends = [self.given[at] for at in order], [self.after[at] for at in order]
-            # Without the whole sequence, Keras keeps the last output as one of a single step.
-            copies = {
-                at: self.written.get(at, self.after[at])
-                for at in (*carried, *self.written)
-                if at not in states
-            }
-            copied = all(
-                any(each is ends[0] for each in operands(row, "RESHAPE")[:1])
-                and self.given[at].shape[1:] == starts[0].shape
-                for at, row in copies.items()
-            )
+            cell = cells.find(x.value, [states[at] for at in order], ends)
             fits = all(each.shape[0] == sequence.shape[1] for each in starts)
-            if (
-                copied
-                and fits
-                and (cell := cells.find(x.value, [states[at] for at in order], ends))
-            ):
-                projected = sequence @ constant(cell.projection[:-1], "float32") + constant(
-                    cell.projection[-1], "float32"
-                )
-                weights = {name: constant(each, "float32") for name, each in cell.weights.items()}
-                outputs, *finals = recurrent.run(
-                    recurrent.USUAL[cell.kind], projected, starts, weights
-                )
-                rest = {
-                    at: outputs if at in self.written else finals[0].unsqueeze(0) for at in copies
-                }
-                return dict(zip(order, finals, strict=True)) | rest
+            fits &= all(self.given[at].shape[1:] == starts[0].shape for at in rows)
+            if cell and fits and all(_is_reshaped(row, ends[0]) for row in rows.values()):
+                outputs, *finals = _run(cell, sequence, starts)
+                last = finals[0].unsqueeze(0)
+                found = {at: outputs if at in self.written else last for at in rows}
+                return found | dict(zip(order, finals, strict=True))
         return {}
 
     def unrolled(

@@ -12,9 +12,11 @@ from torch.export.graph_signature import OutputKind
 from tvm import relax
 from tvm.relax.frontend import torch as frontend
 
+from tvm_ext._tvm import patching
 from tvm_ext.frontends import limits
 from tvm_ext.frontends.importing import Imported
 from tvm_ext.frontends.shapes import Shapes, resolve
+from tvm_ext.frontends.torch.ops import stand_ins
 from tvm_ext.support.errors import Error, suggest
 from tvm_ext.support.relax_utils import outputs_of, returning
 
@@ -53,7 +55,9 @@ def _export(
     module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> ExportedProgram:
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # On some failures it prints its graph.
+        twins = stand_ins.Substituting() if patching.enabled() else contextlib.nullcontext()
+        # On some failures it prints its graph.
+        with contextlib.redirect_stderr(io.StringIO()), twins:
             return torch.export.export(module, args, kwargs)
     except Exception as error:  # The module's own code runs here.
         reason = str(error).strip().partition("\n")[0][:300]

@@ -12,6 +12,7 @@ from tvm_ext.frontends.torch.ops import (
     quantized,
     recurrent,
     reductions,
+    stand_ins,
     windows,
 )
 from tvm_ext.frontends.torch.ops.call import Rule
@@ -60,7 +61,9 @@ def rule_for(target: torch.fx.node.Target) -> Rule | None:
     """That of a graph node's target."""
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None
-    return RULES.get(target._schema.name.removeprefix("aten::"))
+    return RULES.get(
+        target._schema.name.removeprefix("aten::").removeprefix(f"{stand_ins.NAMESPACE}::")
+    )
 
 
 def decomposed(program: ExportedProgram, kept: Collection[str] = ()) -> ExportedProgram:
@@ -75,6 +78,10 @@ def decomposed(program: ExportedProgram, kept: Collection[str] = ()) -> Exported
         whole = rule_for(operator) and any(part in operator.__name__ for part in _KEPT_WHOLE)
         if whole or operator.__name__ in kept or operator.__name__.startswith(_MISDECOMPOSED):
             table.pop(operator)
+    # With open sizes, TVM's converters take the originals.
+    for operator, twin in stand_ins.TWINS.items():
+        if not program.range_constraints and operator.__name__ not in kept:
+            table[operator] = twin
     try:
         _decomposed.add(result := program.run_decompositions(table))
     except Exception as error:  # PyTorch traces the program again.
