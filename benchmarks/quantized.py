@@ -8,6 +8,8 @@ The TFLite MobileNet needs TensorFlow, MiniLM the Hugging Face hub, and the othe
 folder in TVM_EXT_TEST_MODELS. A peer that is not installed is left out.
 """
 
+# ruff: noqa: E402
+
 import functools
 import os
 import shutil
@@ -17,6 +19,11 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+
+from tvm_ext.support import tvm_import
+
+# Otherwise every contestant's process would import PyTorch too.
+tvm_import.without_torch()
 
 import numpy as np
 import quantized_models
@@ -132,6 +139,7 @@ def main() -> None:
         elif args.action == "time":
             speeds[path], row = timed(path, args.threads, args.rounds)
             rows.append(row)
+            print(*row, file=sys.stderr, flush=True)
         elif twin := float_form(path):
             jobs = (
                 functools.partial(compile_seconds, str(it), shapes_of(it)) for it in (path, twin)

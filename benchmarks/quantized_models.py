@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnxruntime import quantization
 
 from tvm_ext import zoo
 
@@ -16,7 +15,7 @@ def samples() -> list[np.ndarray]:
     return list(np.random.default_rng(0).standard_normal((3, *SHAPE), "float32"))
 
 
-class _Reader(quantization.CalibrationDataReader):
+class _Reader:
     def __init__(self) -> None:
         self._left = iter(samples())
 
@@ -26,6 +25,8 @@ class _Reader(quantization.CalibrationDataReader):
 
 def folded(name: str, path: Path) -> onnx.ModelProto:
     """A built-in model whose batch norms are folded into its convolutions."""
+    from onnxruntime import quantization  # It imports PyTorch, which takes seconds.
+
     onnx.save(zoo.build(name), path)
     quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
     return onnx.load(path)
@@ -33,6 +34,8 @@ def folded(name: str, path: Path) -> onnx.ModelProto:
 
 def qdq(name: str, path: Path, reduce_range: bool = False) -> None:
     """Per channel, with uint8 activations."""
+    from onnxruntime import quantization
+
     quantization.quantize_static(
         folded(name, path),
         path,
