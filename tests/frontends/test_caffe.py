@@ -1,6 +1,5 @@
 """Caffe models, against OpenCV's reader of the same two files."""
 
-import cv2
 import numpy as np
 import pytest
 from support.caffe_nets import Net, Random
@@ -18,6 +17,8 @@ X = normal(1, 3, 9, 8)
 
 
 def opencv(path, outputs, **inputs):
+    import cv2  # It starts threads, which the tests of other files need not have.
+
     net = cv2.dnn.readNetFromCaffe(str(path.with_suffix(".prototxt")), str(path))
     for name, array in inputs.items():
         net.setInput(array, name)
