@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 
 from tvm_ext import zoo
 
@@ -25,16 +26,16 @@ class _Reader:
 
 def folded(name: str, path: Path) -> onnx.ModelProto:
     """A built-in model whose batch norms are folded into its convolutions."""
-    from onnxruntime import quantization  # It imports PyTorch, which takes seconds.
-
-    onnx.save(zoo.build(name), path)
-    quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(zoo.build(name).SerializeToString(), options)
     return onnx.load(path)
 
 
 def qdq(name: str, path: Path, reduce_range: bool = False) -> None:
     """Per channel, with uint8 activations."""
-    from onnxruntime import quantization
+    from onnxruntime import quantization  # It imports PyTorch, which takes seconds.
 
     quantization.quantize_static(
         folded(name, path),

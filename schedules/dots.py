@@ -44,6 +44,8 @@ class Dot:
     registers: int = 1
     #: The largest weights for which no partial sum can saturate or wrap.
     weight_bound: int = 2**15
+    #: Nor can one with any int8 weights, if no two adjacent pixels add up to more than this.
+    pair_bound: int = 0
 
     def step_cost(self, tile: Tile) -> float:
         loads = self.load_costs[0] * tile.pixels + self.load_costs[1] * tile.blocks

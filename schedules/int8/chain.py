@@ -55,7 +55,9 @@ class Block:
 
         expand, middle, project = take(True), take(False), take(True)
         last = left[0] if project and left and isinstance(left[0], QBinary) else None
-        is_whole = not last or (last.is_image and last.shape == last.other_shape)
+        is_whole = not last or (
+            last.is_image and last.shape == last.other_shape and last.kind != "affine"
+        )
         fits = middle and len(left) == bool(last) and is_whole
         return cls(expand, middle, project, last) if middle and fits else None
 

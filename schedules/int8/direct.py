@@ -4,6 +4,7 @@ A task stages a band of input rows with their padding, so a window is a few runs
 one for each row of the kernel, however few the channels are. Then it runs panels over the band.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from tvm import te, tirx
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.int8 import direct_plan, results, weights
+from tvm_ext.schedules.int8.excess import Excess
 from tvm_ext.schedules.int8.geometry import Geometry
 from tvm_ext.schedules.int8.results import Writer
 from tvm_ext.schedules.int8.staging import Conversion, Stager, start
@@ -57,10 +59,12 @@ class _Kernel:
         self.dot = direct_plan.dot_named(cfg.hardware, self.plan.instruction)
         self.width = self.plan.blocks * self.dot.lanes
         self.panels = ceil_div(self.geometry.channels, self.width)
-        self.in_place = direct_plan.reads_in_place(self.geometry, self.dot, product.dtype)
+        self.in_place = direct_plan.reads_in_place(self.geometry, self.dot, product)
         columns = self.geometry.span(1, self.conv.out_shape[3])
         #: The elements from one staged row to the next.
         self.pitch = (self.conv.shape[3] if self.in_place else columns) * self.geometry.depth
+        self.steps = ceil_div(self.geometry.runs[2], self.dot.depth)
+        self.tiles = direct_plan.tiles_in_band(self.geometry, self.plan.pixels, self.plan.rows)
         self.gaps = (1, 1) if self.in_place else self.geometry.gaps
 
     def write(self) -> None:
@@ -77,8 +81,9 @@ class _Kernel:
             first = task // (bands * batch * geometry.parts) * share
             source, origin = self._staged(image, top, part // geometry.phases)
             count = tirx.min(self.panels - first, share) if self.panels % share else share
+            excess = self._excess(source) if direct_plan.splits(self.dot, self.product) else None
             with code.loop(count) as number:
-                self._panel(source, origin, image, top, part, first + number)
+                self._panel(source, origin, excess, image, top, part, first + number)
 
     def _staged(self, image: Index, top: Index, group: Index) -> tuple[Ref, Index]:
         """The band's input, and the place in that of its first window."""
@@ -116,36 +121,63 @@ class _Kernel:
                         stager.copy(to + (before + column) * depth, at + step, depth)
         return band, 0
 
+    def _excess(self, band: Ref) -> Excess:
+        size, (rows, runs, _) = (
+            self.geometry.span(0, self.plan.rows) * self.pitch,
+            self.geometry.runs,
+        )
+        excess = Excess(self.code, self.dot, band, size, self.tiles, rows * runs, self.steps)
+        with self.code.loop(self.tiles) as at:
+            excess.note(at, self._windows(0, at)[2], self._offset)
+        return excess
+
+    def _windows(self, origin: Index, at: Index) -> tuple[Index, Index, list[Index]]:
+        """A tile's first row and column in the band, and the place of each pixel's window."""
+        code, conv, count = self.code, self.conv, self.plan.pixels
+        width, down = conv.out_shape[3], conv.strides[0] // self.gaps[0] * self.pitch
+        across = conv.strides[1] // self.gaps[1] * self.geometry.depth
+        if direct_plan.stays_in_rows(self.geometry, count):
+            in_row = ceil_div(width, count)
+            row, column = at // in_row, start(at % in_row, count, width)
+            first = code.let(origin + row * down + column * across)
+            return row, column, [first + pixel * across for pixel in range(count)]
+        column = start(at, count, self.plan.rows * width)
+        pixels = [column + pixel for pixel in range(count)]
+        places = [origin + each // width * down + each % width * across for each in pixels]
+        return 0, column, [code.let(code.index(each)) for each in places] if width > 1 else places
+
+    def _offset(self, run: Index) -> Index:
+        """From a window to one of its runs, which are counted through its rows."""
+        runs, (down, across) = self.geometry.runs[1], self.conv.dilation
+        return run // runs * down * self.pitch + run % runs * across * self.geometry.depth
+
     def _panel(
-        self, source: Ref, origin: Index, image: Index, top: Index, part: Index, number: Index
+        self,
+        source: Ref,
+        origin: Index,
+        excess: Excess | None,
+        image: Index,
+        top: Index,
+        part: Index,
+        number: Index,
     ) -> None:
         code, conv, geometry, tile = self.code, self.conv, self.geometry, self.plan.tile
-        width, (rows, runs, length) = conv.out_shape[3], geometry.runs
-        steps, index = ceil_div(length, self.dot.depth), part * self.panels + number
+        runs, index = math.prod(geometry.runs[:2]), part * self.panels + number
         panel = weights.Panel.load(code, self.product, self.given, self.dot, tile.blocks, index)
         own = start(number, self.width, geometry.channels)
         channel = code.let(code.index(part // geometry.phases * geometry.channels + own))
-        down = conv.strides[0] // self.gaps[0] * self.pitch
-        across = conv.strides[1] // self.gaps[1] * geometry.depth
 
-        with code.loop(direct_plan.tiles_in_band(geometry, tile.pixels, self.plan.rows)) as at:
-            if direct_plan.stays_in_rows(geometry, tile.pixels):
-                in_row = ceil_div(width, tile.pixels)
-                row, column = at // in_row, start(at % in_row, tile.pixels, width)
-                first = code.let(origin + row * down + column * across)
-                places = [first + pixel * across for pixel in range(tile.pixels)]
-            else:
-                row, column = 0, start(at, tile.pixels, self.plan.rows * width)
-                pixels = [column + pixel for pixel in range(tile.pixels)]
-                places = [origin + each // width * down + each % width * across for each in pixels]
-                places = [code.let(code.index(each)) for each in places] if width > 1 else places
+        def factors(step: Index, block: int, run: Index = 0) -> tirx.Expr:
+            return panel.weights((index * runs + run) * self.steps + step, block)
+
+        with code.loop(self.tiles) as at:
+            row, column, places = self._windows(origin, at)
             sums = Sums(code, self.dot, tile, panel.starts)
-            with (sums.loop if rows > 1 else code.loop)(rows) as tap_row, code.loop(runs) as run:
-                offset = tap_row * conv.dilation[0] * self.pitch
-                offset += run * conv.dilation[1] * geometry.depth
-                done = ((index * rows + tap_row) * runs + run) * steps
-                shifted = [each + offset for each in places]
-                sums.add(source, shifted, steps, lambda step, b: panel.weights(done + step, b))
+            with (sums.loop if runs > 1 else code.loop)(runs) as run:
+                shifted = [each + self._offset(run) for each in places]
+                sums.add(source, shifted, self.steps, functools.partial(factors, run=run))
+            if excess:
+                excess.add(sums, at, places, self._offset, factors)
             with sums.each_pixel(self.writer.is_long) as (pixel, totals):
                 place, exists = self._place(image, top + row, column + pixel, part)
                 with code.when(exists):

@@ -11,7 +11,7 @@ from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.dots import Dot
 from tvm_ext.schedules.instruction_sets import integer_unit
-from tvm_ext.schedules.int8 import results, tile, weights
+from tvm_ext.schedules.int8 import excess, results, tile, weights
 from tvm_ext.schedules.int8.geometry import Geometry
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.workloads.quantized_products import Product
@@ -44,11 +44,18 @@ def choose(cfg: Config, product: Product) -> Plan:
     return cfg.define_knob("plan", [plan for _, plan in ranked(cfg.hardware, product)])
 
 
-def reads_in_place(geometry: Geometry, dot: Dot, dtype: str) -> bool:
+def splits(dot: Dot, product: Product) -> bool:
+    """Whether the microkernel is exact only on a band that has given up its `Excess`."""
+    is_aligned = Geometry.of(product.layer).depth % dot.depth == 0
+    may_pay = bool(dot.pair_bound) and product.rectified and is_aligned
+    return may_pay and dot.weight_bound < product.weight_bound and not product.has_weight_zero
+
+
+def reads_in_place(geometry: Geometry, dot: Dot, product: Product) -> bool:
     """Whether the input already is what staging would make of it."""
     conv = geometry.conv
     is_whole = conv.groups == 1 and not any(conv.padding) and geometry.runs[2] % dot.depth == 0
-    return is_whole and dtype == dot.types.pixels
+    return is_whole and product.dtype == dot.types.pixels and not splits(dot, product)
 
 
 def stays_in_rows(geometry: Geometry, pixels: int) -> bool:
@@ -69,7 +76,8 @@ def ranked(cpu: Cpu, product: Product) -> list[tuple[float, Plan]]:
     """The best plans, each with the instructions of the busiest core."""
     geometry, found = Geometry.of(product.layer), []
     height, width = geometry.conv.out_shape[2:]
-    for dot in weights.usable(integer_unit(cpu).dots, product):
+    dots = integer_unit(cpu).dots
+    for dot in [*weights.usable(dots, product), *(it for it in dots if splits(it, product))]:
         pixels = width if geometry.spread else height * width
         tiles = tile.candidates(dot, pixels, geometry.channels, product.has_weight_zero)
 
@@ -117,7 +125,9 @@ def _cost(cpu: Cpu, product: Product, geometry: Geometry, dot: Dot, plan: Plan) 
     staged, panel = terms * (1 + (dot.types.pixels == "int16")), math.prod(geometry.runs) * lanes
     summing = panels * tiles_in_band(geometry, plan.pixels, plan.rows)
     summing *= _tile_cost(geometry, dot, plan.tile)  # type: ignore[assignment]
-    staging = 0 if reads_in_place(geometry, dot, product.dtype) else 4 * staged / cpu.vector_bytes
+    staging = 0 if reads_in_place(geometry, dot, product) else 4 * staged / cpu.vector_bytes
+    if splits(dot, product):
+        staging += excess.COST * staged / cpu.vector_bytes + summing / 20
     # Every panel passes over the band's pixels, and writes a part of each line of its results.
     touched = staged + panel + plan.rows * width * panels * lanes
     crowding = 1.0 if touched <= cpu.l1 * 0.8 else 1.03 if touched <= cpu.l2 / 2 else 1.2

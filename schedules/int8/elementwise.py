@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from tvm import te
+from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import vectors
@@ -68,10 +69,12 @@ def compute_binary(cfg: Config, layer: QBinary, *inputs: te.Tensor) -> te.Tensor
                 if varies:
                     place, stride = place + rest % size * stride, stride * size
                 rest = rest // size
-            other = given["other"].load(place, lanes if is_vector else 1)
-            other = other if is_vector else vectors.splat(other, lanes)
+
+            def load(other: Ref) -> Expr:
+                return other.load(place, lanes) if is_vector else vectors.splat(other[place], lanes)
+
             x = given["data"].load(row * length + first, lanes)
-            out.store(row * length + first, results.combined(code, unit, layer, given, x, other))
+            out.store(row * length + first, results.combined(code, unit, layer, given, x, load))
 
     return staging.kernel(layer, inputs, write)
 

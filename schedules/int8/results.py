@@ -48,16 +48,22 @@ def centred(x: Expr, zero: Ref) -> Expr:
 
 
 def combined(
-    code: Code, unit: IntegerUnit, binary: QBinary, given: Tensors, x: Expr, other: Expr
+    code: Code,
+    unit: IntegerUnit,
+    binary: QBinary,
+    given: Tensors,
+    x: Expr,
+    load: Callable[[Ref], Expr],
 ) -> Expr:
-    """The result of `binary` for two vectors."""
-    factors, x, other = given["factors"], real(x), real(other)
+    """The result of `binary` for a vector. `load` gives what goes with it in another tensor."""
+    factors, x, other = given["factors"], real(x), real(load(given["other"]))
     if binary.kind == "add":
         shift = real(given["zero"][0]) * factors[0] + real(given["other_zero"][0]) * factors[1]
         steps = x * like(factors[0], x) + (other * like(factors[1], x) + like(-shift, x))
     else:
         steps = centred(x, given["zero"]) * centred(other, given["other_zero"])
         steps = steps * like(factors[0], x)
+        steps = steps + load(given["shift"]) if "shift" in given else steps
     return to_bytes(code, unit, binary, steps, given["out_zero"])
 
 
@@ -105,8 +111,7 @@ class Writer:
         values = vectors.part(values, 0, count)
         for binary, given in zip(followers, self.tensors[1:], strict=True):
             assert isinstance(binary, QBinary)
-            other = given["other"].load(at, count)
-            values = combined(code, self.unit, binary, given, values, other)
+            values = combined(code, self.unit, binary, given, values, lambda it: it.load(at, count))
         if not (steps := operands.steps(layer)):
             self.out.store(at, values)
             return

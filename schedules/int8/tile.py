@@ -70,11 +70,11 @@ class Sums:
         reach = self._dot.reach
         if steps >= reach:
             with self.loop(steps // reach) as number:
-                self._add_loaded(source, places, number * reach, reach, weights)
+                self.add_loaded(source, places, number * reach, reach, weights)
         first = steps - steps % reach
         while first < steps:
             taken = floor_power(steps - first)
-            self._add_loaded(source, places, first, taken, weights)
+            self.add_loaded(source, places, first, taken, weights)
             first += taken
 
     @contextlib.contextmanager
@@ -92,7 +92,7 @@ class Sums:
             yield code.let(counter[0])
             counter[0] = counter[0] + step
 
-    def _add_loaded(
+    def add_loaded(
         self,
         source: Ref,
         places: Sequence[Index],

@@ -32,9 +32,9 @@ def unit(cpu: Cpu) -> IntegerUnit:
         dots.append(vnni("vpdpwssd", WORDS, depth=2, add=functools.partial(_vnni, "wssd")))
         return IntegerUnit(tuple(dots), lanes, _nearest)
     if lanes > 4:
-        # It saturates the sum of two products to 16 bits, which 2 * 255 * 64 just fits.
+        # It saturates two products to 16 bits, which 2 * 255 * 64 and 256 * -128 just fit.
         narrow = functools.partial(dot, cost=3, fits=leaving(3), weight_bound=64)
-        dots.append(narrow("vpmaddubsw", MIXED_BYTES, depth=4, add=_add_bytes))
+        dots.append(narrow("vpmaddubsw", MIXED_BYTES, depth=4, add=_add_bytes, pair_bound=256))
     name = "vpmaddwd" if lanes > 4 else "pmaddwd"
     dots.append(dot(name, WORDS, depth=2, add=_add_words, cost=2, fits=leaving(2)))
     return IntegerUnit(tuple(dots), lanes, _nearest)

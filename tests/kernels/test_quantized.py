@@ -99,6 +99,7 @@ def _extreme_layers():
     yield QDense(dense, 64, **exact)
     yield QDense(dense, 127, dtype="int8", out_dtype="int32")
     yield QDense(dense, 128, **exact)
+    yield QDense(Dense((6, 1004), 19), 128, rectified=True, **exact)
     yield QConv2D(Conv2D((1, 18, 6, 5), 18, (3, 3), padding=same, groups=18), 128, **exact)
     # The deepest slabs of F(4, 3), also for weights with a zero point.
     yield QConv2D(Conv2D((1, 452, 5, 6), 3, (3, 3), padding=same), 128, **exact)

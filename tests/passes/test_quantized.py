@@ -58,6 +58,10 @@ FORMS = {
     "uint8 weights": (lambda b, x: b.conv(x, 9, 6, 1, 1, zero=97), ["qconv2d"]),
     "relu6": (lambda b, x: b.node("Clip", b.conv(x, 9, 6, 1, 1), *floats(0, 1.5)), ["qconv2d"]),
     "batch norm": (lambda b, x: _batch_norm(b, b.conv(x, 9, 6, 1, 1)), ["qconv2d"]),
+    "lone batch norm": (
+        lambda b, x: b.node("Relu", _batch_norm(b, b.rounded(b.conv(x, 9, 6, 1, 1)))),
+        ["qconv2d", "qbinary"],
+    ),
     "transposed": (
         lambda b, x: b.conv(x, 6, 5, 3, 3, op="ConvTranspose", strides=[2, 2]),
         ["qconv2d"],
@@ -123,6 +127,16 @@ def test_a_float_result_still_has_integer_sums():
     shared = b.node("Tanh", b.conv(b.input(1, 6, 8, 7), 9, 6, 3, 3))
     model = compiled(b, shared, b.quantized(shared, 0.01))
     assert ops(model) == ["qconv2d"]
+
+
+@pytest.mark.parametrize("large", [0.002, 0.2])
+def test_rectified_bytes_take_the_saturating_instruction_and_stay_exact(large):
+    b = Builder()
+    x = b.rng.integers(0, 100, (50, 256)) + 155 * (b.rng.random((50, 256)) < large)
+    b.inputs["x"], weight = x.astype("uint8"), b.rng.integers(-128, 128, (256, 96), "int8")
+    model = tvm_ext.compile(b.model(b.node("MatMulInteger", "x", weight)), "avx2")
+    assert "vpmaddubsw" in model.explain()
+    assert np.array_equal(model.run(b.inputs["x"])[0], x @ weight)
 
 
 @pytest.mark.parametrize("zero", [0, 131])

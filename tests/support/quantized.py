@@ -50,6 +50,15 @@ def pointwise(rng):
     return _conv(rng, rng.choice([3, 16, 24, 67]), rng.choice([5, 24, 83]), **fields)
 
 
+def rectified(rng):
+    """Random bytes are not small, so most steps have an excess."""
+    groups = rng.choice([1, 1, 2])
+    conv = sweep._conv(
+        rng, groups * rng.choice([4, 24, 68]), 2 * rng.choice([5, 24]), groups=groups
+    )
+    return QConv2D(conv, rectified=True, dtype=rng.choice(q.BYTES), out_dtype="int32")
+
+
 def grouped(rng):
     groups = rng.randint(2, 4)
     return _conv(rng, groups * rng.choice([1, 3, 8]), groups * rng.choice([2, 9]), groups=groups)
@@ -127,7 +136,7 @@ def _shape(rng):
 def binary(rng):
     shape = _shape(rng)
     other = tuple(rng.choice([1, size, size]) for size in shape)
-    kind, dtype = rng.choice(["add", "multiply"]), rng.choice([*q.BYTES, "float32"])
+    kind, dtype = rng.choice(["add", "multiply", "affine"]), rng.choice([*q.BYTES, "float32"])
     return q.QBinary(kind, shape, other, dtype, rng.random() < 0.5, **_types(rng))
 
 
@@ -200,7 +209,7 @@ def extreme(rng):
     return Extreme(rng.choice(["min", "max"]), _shape(rng))
 
 
-PRODUCTS = [direct, pointwise, grouped, depthwise, transposed, winograd, row, dense]
+PRODUCTS = [direct, pointwise, rectified, grouped, depthwise, transposed, winograd, row, dense]
 KINDS = [*PRODUCTS, dense_to_floats, residual, block, matmul, binary, rescale, table, concat]
 KINDS += [max_pool, average_pool, nearest, blend, softmax, narrow_dense, narrow_conv, extreme]
 
@@ -241,7 +250,8 @@ def _unrounded(layer, given):
             return sums * given.get("factors", 1)
         case q.QBinary():
             x, y = x * given["factors"][0], given["other"] - given["other_zero"]
-            return x * y if layer.kind == "multiply" else x + y * given["factors"][1]
+            is_sum = layer.kind == "add"
+            return x + y * given["factors"][1] if is_sum else x * y + given.get("shift", 0)
         case q.QRescale():
             return x * given["factors"]
         case q.QTable():

@@ -259,12 +259,14 @@ class Products:
         sums, reach = np.abs(rows).sum(1, "int64"), 255
         if zero.array is not None:
             reach = max(abs(end - int(zero.array.item())) for end in bounds(data.dtype))
+        is_low = zero.array is not None and int(zero.array.item()) - bounds(data.dtype)[0] < 32
         check_range(((reach * sums + np.abs(bias)) * np.maximum(np.abs(scales), 1)).max())
         # 128 fits a byte only as -128.
         needed = max(-least.min(), most.max() + (most.max() > 127))
         bound = next(each for each in WEIGHT_BOUNDS if each >= min(needed, 255))
         kind = QConv2D if isinstance(layer, Conv2D) else QDense
         product = kind(layer, bound, zero.array is None, **fields)  # type: ignore[arg-type]
+        product = replace(product, rectified=is_low)
         given = [constant(np.broadcast_to(bias, len(whole)).astype("int32")), zero]
         if product.has_weight_zero:
             offsets = np.clip(-128 - least, -128, 127)

@@ -136,6 +136,8 @@ class Requantizer:
                 return self._joined([self.rounded(each, out) for each in value.inputs], axis)
             case Pad(widths):
                 return self._padded(self.rounded(first, out), widths, out)
+            case Elementwise("add") if first.op == Elementwise("multiply"):
+                return self._affine(value, out)
             case Elementwise("add" | "subtract" | "multiply" as name):
                 return self._binary(name, value, out)
         if isinstance(layer, Pool2D | Resize) and _on_bytes(layer).picks:
@@ -227,6 +229,22 @@ class Requantizer:
         binary = q.QBinary(kind, value.shape, other.shape, other.dtype, image, **out.fields)
         given = grid.zero_array, other_grid.zero_array, _floats(factors), out.grid.zero_array
         return self.products.layer(binary, data, other, *map(constant, given))
+
+    def _affine(self, value: Value, out: Output) -> Value:
+        """A batch norm that the quantizer did not fold."""
+        (real, gain), shift = value.inputs[0].inputs, value.inputs[1]
+        if gain.array is None or shift.array is None or real.shape != value.shape:
+            raise Declined("its input is not 8 bits with one scale")
+        (data, grid), rank = self.source(real), len(value.shape)
+        arrays = np.broadcast_arrays(gain.array, shift.array / np.float32(out.grid.scale))
+        factor = grid.scale / out.grid.scale
+        check_range(2**12 * (255 * factor * np.abs(arrays[0]).max() + np.abs(arrays[1]).max()))
+        gain, shift = (algebra.with_rank(constant(each), rank) for each in arrays)
+        layer = q.QBinary(
+            "affine", value.shape, gain.shape, "float32", is_image(data), **out.fields
+        )
+        given = grid.zero_array, _floats([0]), _floats([factor]), out.grid.zero_array
+        return self.products.layer(layer, data, gain, *map(constant, given), shift)
 
     def _mixed(self, layer: Pool2D | Resize, real: Value, out: Output) -> Value:
         data, grid = self.source(real)

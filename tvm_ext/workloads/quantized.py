@@ -87,6 +87,7 @@ class QBinary(Requantized):
     """The "add" or "multiply" of the data and another tensor, which broadcasts to its shape.
 
     A sum has a factor for each side, and a product one. `other_dtype` may be float32.
+    An "affine" is a product plus the input `shift`, in steps, as a batch norm is.
     """
 
     op: ClassVar[str] = "qbinary"
@@ -106,6 +107,7 @@ class QBinary(Requantized):
             zero_point("other_zero", self.other_dtype),
             factors(2, 0.4, 1.2) if self.kind == "add" else factors(1, 0.01, 0.02),
             self.out_zero,
+            *[Operand("shift", self.other_shape, dtype="float32")] * (self.kind == "affine"),
         ]
 
     @property
@@ -113,9 +115,10 @@ class QBinary(Requantized):
         return [Operand("out", self.shape, dtype=self.out_dtype)]
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        x, y, zero, other_zero, factor, out_zero = arrays
+        x, y, zero, other_zero, factor, out_zero, *shift = arrays
         x, y = (x - zero) * factor[0], y - other_zero
-        return self.rounded(x + y * factor[1] if self.kind == "add" else x * y, out_zero)
+        steps = x + y * factor[1] if self.kind == "add" else x * y + sum(shift)
+        return self.rounded(steps, out_zero)
 
     def __str__(self) -> str:
         return self._described(f"{self.kind} {text(self.shape)}, {text(self.other_shape)}")

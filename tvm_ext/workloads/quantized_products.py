@@ -33,6 +33,8 @@ class Product(Requantized):
     #: Whether the data's zero point is computed at run time.
     dynamic: bool = False
     epilogue: Epilogue = ()
+    #: Whether that lies at the low end, as after a relu. Most bytes are then small; none has to be.
+    rectified: bool = False
 
     @property
     def terms(self) -> int:
