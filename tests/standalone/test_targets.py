@@ -220,16 +220,21 @@ def test_x86_picks_a_build_that_the_cpu_can_run_or_says_so(tmp_path):
 
 @ON_X86
 def test_this_cpu_runs_the_widest_build_that_it_can(tmp_path):
-    """Only the AVX-512 build's weights are spoilt, so the answers tell which one ran."""
+    """Each build's weights are spoilt in turn, so the answers tell which one ran."""
     folder = folder_for("avx2", with_avx512=True)
     run("gcc", folder / "example.c", folder / "libnet.a", "-lm", "-o", tmp_path / "example")
     check(lambda files: ["./example", *files], tmp_path)
-    (tmp_path / "zeros.c").write_text("_Alignas(64) const char net_weights0[1 << 20] = {0};")
-    sources = [folder / "example.c", "zeros.c", folder / "libnet.a", "-Wl,-z,muldefs"]
-    run("gcc", *sources, "-lm", "-o", "example", cwd=tmp_path)
-    command = lambda files: ["./example", *files]  # noqa: E731
-    outputs, _ = standalone.through_files(command, tmp_path, FEED.values(), expected())
-    assert outputs[0].any() == ("avx512vl" not in probe.flags(probe.host_cpuinfo()))
+    widest = 0 if "avx512vl" in probe.flags(probe.host_cpuinfo()) else 1
+    for build in (0, 1):
+        # These bytes are floats of next to nothing, and integers that one may divide by.
+        weights = f"_Alignas(64) const char net_weights{build}[] = {{[0 ... 1 << 20] = 1}};"
+        (tmp_path / "spoilt.c").write_text(weights)
+        sources = [folder / "example.c", "spoilt.c", folder / "libnet.a", "-Wl,-z,muldefs"]
+        run("gcc", *sources, "-lm", "-o", "example", cwd=tmp_path)
+        outputs, _ = standalone.through_files(
+            lambda files: ["./example", *files], tmp_path, FEED.values(), expected()
+        )
+        assert (outputs[0].max() < 1e-9) == (build == widest)
 
 
 @pytest.mark.full
