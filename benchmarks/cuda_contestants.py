@@ -53,7 +53,10 @@ def in_precision(
 
 
 def output(model: torch.nn.Module, x: torch.Tensor, precision: str) -> np.ndarray:
+    """With channels first, cuDNN would leave small layers in float32 though TF32 is allowed."""
     model, x = in_precision(model, x, precision)
+    if precision == "tf32":
+        model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
     return model(x).float().cpu().numpy()
 
 

@@ -113,8 +113,8 @@ def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy:
 
 @register_strategy("dense", "cuda", dtypes=FLOATS)
 def dense(layer: Dense, target: Target) -> OpStrategy:
-    """Without tensor cores, a tile's empty rows take their time."""
-    few = math.prod(layer.shape[:-1]) < _FEW_ROWS and targets.precision(target) == "float32"
+    """Without tensor cores, a tile's empty rows take their time; TF32 would only cost digits."""
+    few = math.prod(layer.shape[:-1]) < _FEW_ROWS and layer.dtype == "float32"
     precisions, plevel = _precisions(layer, target), 5 if few else _PLEVEL
     return _products("dense.gemm", products.dense, precisions, products.pack_dense, plevel=plevel)
 

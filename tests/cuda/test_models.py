@@ -33,7 +33,7 @@ def test_a_convnext_keeps_channels_last_from_end_to_end():
 
 @pytest.mark.parametrize(("rows", "taken"), [(64, False), (8192, True)])
 def test_a_library_takes_only_the_layers_where_it_should_win(rows, taken):
-    mod = module(lambda x: op.matmul(x, const(2048, 768)) + const(768), x=(rows, 2048))
+    mod = module(lambda x: op.matmul(x, const(768, 2304)) + const(2304), x=(rows, 768))
     plan = api.schedule(mod, tvm_ext.target(SM_90, libs=["cublas"], precision="float16"))
     assert ("dense.cublas" in [each.implementation for each in plan.layers]) == taken
     plan.executable()
