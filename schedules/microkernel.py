@@ -27,6 +27,7 @@ class ElementTypes(NamedTuple):
 
 
 FLOAT32 = ElementTypes("float32", "float32", "float32")
+FLOAT16 = ElementTypes("float16", "float16", "float16")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Microkernel:
     load_pixels: Callable[[s_tir.Schedule, SBlockRV, LoopRV, int], None] | None
     #: Whether a prefetch issues beside the instruction, and so costs no slot.
     free_prefetch: bool
+    #: The most steps whose sum may stay in `types.sums`, if that is narrower than float32.
+    run: int = 0
 
 
 def pack_panels(weight: np.ndarray, tile: Tile, lanes: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from tvm_ext.schedules.cpu import (
     softmax_columns,
     softmax_rows,
 )
+from tvm_ext.strategies.half_storage import also_in_halves
 from tvm_ext.workloads import Dense, Pool2D, Relu, Resize, Softmax
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -21,6 +22,7 @@ register_fallback("llvm", Fallback(generic.is_schedulable, generic.schedule))
 
 
 @register_strategy("softmax", "cpu")
+@also_in_halves("softmax")
 def softmax_strategy(workload: Softmax, target: Target) -> OpStrategy:
     """Vectors along the axis where it is contiguous, and otherwise across it."""
     strategy = OpStrategy()
@@ -33,6 +35,7 @@ def softmax_strategy(workload: Softmax, target: Target) -> OpStrategy:
 
 
 @register_strategy("relu", "cpu")
+@also_in_halves("relu")
 def relu_strategy(workload: Relu, target: Target) -> OpStrategy:
     """A relu that is not fused keeps whichever layout it is given."""
     strategy = OpStrategy()
@@ -41,6 +44,7 @@ def relu_strategy(workload: Relu, target: Target) -> OpStrategy:
 
 
 @register_strategy("resize", "cpu")
+@also_in_halves("resize")
 def resize_strategy(workload: Resize, target: Target) -> OpStrategy:
     """Channels may stay blocked unless they are resized themselves."""
     strategy = OpStrategy()
@@ -52,6 +56,7 @@ def resize_strategy(workload: Resize, target: Target) -> OpStrategy:
 
 
 @register_strategy("pool2d", "cpu")
+@also_in_halves("pool2d")
 def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
     """Pooling runs on blocked channels."""
     strategy = OpStrategy()
@@ -62,6 +67,7 @@ def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
 
 
 @register_strategy("dense", "cpu")
+@also_in_halves("dense", multiplies=True)
 def dense_strategy(workload: Dense, target: Target) -> OpStrategy:
     """Dense layers use packed weights and the convolutions' register tile."""
     strategy = OpStrategy()

@@ -17,6 +17,7 @@ from tvm_ext.schedules.cpu import direct_tiling
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
 from tvm_ext.strategies import tolerances
+from tvm_ext.strategies.half_storage import also_in_halves
 from tvm_ext.workloads import Chain, Conv2D, GatedConv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -30,6 +31,7 @@ _WINOGRADS = {
 
 
 @register_strategy("conv2d", "cpu")
+@also_in_halves("conv2d", multiplies=True)
 @never_declines
 def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """Every template that can compute `conv`."""
@@ -89,6 +91,7 @@ def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
 
 
 @register_strategy("gated_conv2d", "cpu")
+@also_in_halves("gated_conv2d", multiplies=True)
 def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy | None:
     """Where it declines, the gate stays a pass of its own."""
     if not pointwise.applies(targets.hardware(target), conv):
@@ -100,6 +103,7 @@ def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy | None:
 
 
 @register_strategy("conv2d_chain", "cpu")
+@also_in_halves("conv2d_chain", multiplies=True)
 def conv2d_chain(chain: Chain[Conv2D], target: Target) -> OpStrategy | None:
     """Offered only if the cost model expects more of it than of any shorter chain, or of none."""
     cpu = targets.hardware(target)

@@ -84,7 +84,7 @@ def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
     return strategy
 
 
-@gpu_strategy("dense")
+@gpu_strategy("dense", multiplies=True)
 def dense_strategy(workload: Dense, target: Target) -> OpStrategy:
     """Dense layers use the convolutions' product."""
     strategy = OpStrategy()

@@ -25,7 +25,7 @@ IMAGE_CHANNELS = 4
 _WINOGRADS = {f"conv2d.winograd_f{side}x3": Winograd(Transform(side, 3)) for side in (2, 4)}
 
 
-@gpu_strategy("conv2d", always=True)
+@gpu_strategy("conv2d", always=True, multiplies=True)
 def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """Every template that can compute `conv`."""
     gpu, strategy = targets.hardware(target), OpStrategy()

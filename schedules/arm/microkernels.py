@@ -1,18 +1,28 @@
 """The register tile on NEON: one load brings four channels of a pixel, which `fmla` indexes."""
 
 import functools
+from dataclasses import replace
 
 from tvm import s_tir
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.lowering.tir import uses
-from tvm_ext.schedules.microkernel import FLOAT32, Microkernel, Tile, pack_panels
+from tvm_ext.schedules.microkernel import FLOAT16, FLOAT32, Microkernel, Tile, pack_panels
 
 
 def offered(cpu: Cpu) -> list[Microkernel]:
     """Those that `cpu` can run, the best first."""
-    return [_float32(cpu)]
+    return [_float32(cpu), *[_float16(cpu)] * ("fullfp16" in cpu.features)]
+
+
+def _float16(cpu: Cpu) -> Microkernel:
+    """The same tile on eight lanes. ARMv8.2 cannot add products of halves to floats.
+
+    A run of n steps is off by about 2e-4 * sqrt(n / 2) of a typical sum, and ending one takes
+    seven instructions for each accumulator.
+    """
+    return replace(_float32(cpu), types=FLOAT16, run=32)
 
 
 def _float32(cpu: Cpu) -> Microkernel:

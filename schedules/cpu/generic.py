@@ -115,7 +115,8 @@ def _innermost(
 ) -> tuple[int, Callable[[LoopRV], None]]:
     """How many iterations of the last long loop run as one, and the primitive that does it."""
     stmt, length = sch.get(block), loops.extent(sch, loop)
-    if len(stmt.writes) != 1 or str(stmt.writes[0].source.ty.dtype) not in _VECTOR_DTYPES:
+    dtypes = _VECTOR_DTYPES | ({"float16"} if "fullfp16" in cpu.features else set())
+    if len(stmt.writes) != 1 or str(stmt.writes[0].source.ty.dtype) not in dtypes:
         return 1, sch.unroll
     calls = find(stmt.body, tvm.ir.Call)
     if _SCALAR_CALLS.intersection(map(op_name, calls)):

@@ -45,6 +45,14 @@ def test_nor_with_other_knobs(simulate, preset):
     assert log[:3000] == ""
 
 
+def test_nor_do_sequences_halves_and_images(simulate):
+    printed, log = simulate("sequences_halves_and_images()")
+    assert log[:3000] == ""
+    assert {"matmul.tiles", "attention.streaming", "norm.rows", "recurrent.steps"} <= set(
+        printed.split()
+    )
+
+
 def test_nor_do_staged_products(simulate):
     assert simulate("staged()")[1][:3000] == ""
 

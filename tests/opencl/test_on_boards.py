@@ -37,10 +37,11 @@ int clGetDeviceInfo(void*, uint32_t what, size_t room, void* out, size_t* told) 
 }
 }
 """
-UNUSED = """CreateContext CreateCommandQueue Finish CreateBuffer ReleaseMemObject EnqueueReadBuffer
-EnqueueWriteBuffer EnqueueCopyBuffer CreateProgramWithSource CreateProgramWithBinary BuildProgram
-GetProgramInfo GetProgramBuildInfo ReleaseProgram CreateKernel GetKernelWorkGroupInfo SetKernelArg
-EnqueueNDRangeKernel ReleaseKernel WaitForEvents GetEventProfilingInfo ReleaseEvent"""
+UNUSED = """CreateContext CreateCommandQueue Finish CreateBuffer CreateImage ReleaseMemObject
+EnqueueReadBuffer EnqueueWriteBuffer EnqueueCopyBuffer CreateProgramWithSource
+CreateProgramWithBinary BuildProgram GetProgramInfo GetProgramBuildInfo ReleaseProgram CreateKernel
+GetKernelWorkGroupInfo SetKernelArg EnqueueNDRangeKernel ReleaseKernel WaitForEvents
+GetEventProfilingInfo ReleaseEvent"""
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,13 @@
 """Whole models in float16, on a device that only stores it."""
 
 import numpy as np
+import onnx
 import pytest
-from support import graphs, relative_error, routes
+from onnx.helper import make_node
+from support import graphs, onnx_models, relative_error, routes
 from support.graphs import const, conv, emit, module
-from tvm import relax
+from support.tuning import command
+from tvm import relax, te
 
 import tvm_ext
 from tvm_ext import api
@@ -99,3 +102,32 @@ def test_a_precision_that_the_target_lacks_is_refused(spec, precision, able):
         tvm_ext.Error, match=rf"cannot compute in '{precision}'\.\s+It has: {able}\."
     ):
         tvm_ext.target(spec, precision=precision)
+
+
+def test_a_kernel_of_the_users_that_computes_in_halves_needs_the_extension():
+    def square(x):
+        return te.compute(x.shape, lambda i: x[i] * x[i])
+
+    def body(x):
+        return relax.BlockBuilder.current().emit_te(square, emit(x.astype("float16")))
+
+    with pytest.raises(tvm_ext.Error, match=r"float16, which desktop-gpu lacks.\nAsk for"):
+        tvm_ext.compile(module(body, x=(4,)), "desktop-gpu")
+
+
+def test_check_names_the_layer_that_overflows_and_the_pin_that_mends_it(tmp_path, capsys):
+    nodes = [
+        make_node("MatMul", ["x", "up"], ["large"]),
+        make_node("Relu", ["large"], ["kept"]),
+        make_node("Softmax", ["x"], ["y"]),
+    ]
+    feed, weights = {"x": graphs.random(3, 16) * 100}, {"up": graphs.random(16, 4) * 1e3}
+    onnx.save(onnx_models.model(nodes, feed, ("kept", "y"), weights), tmp_path / "net.onnx")
+    np.savez(tmp_path / "in.npz", **feed)
+    flags = [tmp_path / "net.onnx", "--target", "desktop-gpu", "--precision", "float16"]
+    status, printed, _ = command(capsys, "check", *flags, "-i", tmp_path / "in.npz")
+    assert status == 1
+    remedy = printed.partition("overflow float16. Keep it in float32: ")[2].splitlines()[0].split()
+    assert remedy == ["--pin", "dense_0=float32"]
+    status, printed, errors = command(capsys, "check", *flags, *remedy, "-i", tmp_path / "in.npz")
+    assert status == 0, printed + errors

@@ -1,18 +1,15 @@
 """The runtime within Python: devices, saved models, timers, and what it refuses."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from support import graphs, serving
+from support import graphs, relative_error, serving
 from support.opencl import python
 from tvm import relax, s_tir, te
 
 import tvm_ext
 from tvm_ext import opencl
-from tvm_ext.hardware import gpus
 from tvm_ext.targets import opencl_devices
 
 
@@ -119,21 +116,16 @@ def test_a_buffer_beyond_the_limit():
         tvm_ext.compile(graphs.module(relax.op.exp, x=(4, floats // 4)), "opencl")
 
 
-def halves():
-    return graphs.module(lambda x: relax.op.exp(x.astype("float16")), x=(4,))
-
-
-def test_float16_is_refused_when_compiling_for_a_device_without_it():
-    with pytest.raises(tvm_ext.Error, match=r"float16, which mali lacks.\nConvert"):
-        tvm_ext.compile(halves(), dataclasses.replace(gpus.PRESETS["mali"], fp16=False))
-
-
-def test_float16_runs_only_on_a_device_that_has_it():
-    model, x = tvm_ext.compile(halves(), "mali"), np.zeros(4, "float32")
+def test_a_kernel_that_multiplies_halves_runs_only_on_a_device_that_can():
+    mod, x = (
+        graphs.module(lambda x: graphs.conv(x, 8, 8), x=(1, 8, 5, 5)),
+        graphs.random(1, 8, 5, 5),
+    )
+    model = tvm_ext.compile(mod, tvm_ext.target("mali", precision="float16"))
     if opencl.devices()[0].fp16:
-        assert model.run(x)[0].tolist() == [1] * 4
+        assert relative_error(model.run(x)[0], tvm_ext.compile(mod).run(x)[0]) < 2e-3
     else:
-        with pytest.raises(tvm_ext.Error, match=r"float16, which .* lacks.\nConvert"):
+        with pytest.raises(tvm_ext.Error, match=r"float16, which .* lacks.\nCompile it for"):
             model.run(x)
 
 

@@ -1,5 +1,6 @@
 """What runs under Oclgrind: every template on sizes that leave tails, and two planted faults."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -8,11 +9,24 @@ import tvm_ffi
 from tvm import relax
 
 import tvm_ext
-from support import bad_indices, graphs
+from support import bad_indices, graphs, sweep, trials
 from support.opencl import DeviceCase, cases, check_all, staged_cases
 from tvm_ext import opencl
+from tvm_ext.hardware import gpus
 from tvm_ext.kernels import registry
-from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax, Step
+from tvm_ext.workloads import (
+    Attention,
+    Conv2D,
+    Dense,
+    Matmul,
+    Norm,
+    Pool2D,
+    Recurrent,
+    Relu,
+    Resize,
+    Softmax,
+    Step,
+)
 
 _STEPS = (Step("bias"), Step("residual"), Step("relu"))
 _PADDED = {"padding": (1, 2, 0, 1), "epilogue": _STEPS}
@@ -32,6 +46,14 @@ WORKLOADS = [
     Pool2D((1, 5, 9, 9), "avg", (9, 9), (1, 1), (1, 1), (0, 0, 0, 0)),
     Resize((1, 5, 3, 5), (1, 5, 6, 10), (1, 1, 2, 2), "linear"),
     Resize((1, 2, 5, 3), (1, 2, 3, 5), (1, 1, 0.6, 1.7), "cubic", antialias=True),
+]
+SEQUENCES = [
+    Matmul((2, 5, 7), 12, scale=0.5),
+    Attention(2, 5, 11, 6, 12, 0.4, "keep", diagonal=3, zeroed="empty"),
+    Norm((5, 70), epilogue=(Step("scale"), Step("bias")), summed=True),
+    Norm((1, 6, 3, 3), channels=True),
+    Recurrent(3, 2, 10, "lstm", backwards=True),
+    Recurrent(2, 1, 12, "gru"),
 ]
 
 
@@ -98,3 +120,21 @@ def indices_out_of_range():
         for value in bad_indices.VALUES:
             compiled.run(bad_indices.spoilt(good, value))
         print(name)
+
+
+def sequences_halves_and_images():
+    """An Adreno reads images. Prints the implementations' names."""
+    gpu = dataclasses.replace(gpus.PRESETS["adreno"], fp16=False)
+    found = []
+    for precision, workloads in (
+        ("float32", SEQUENCES),
+        ("float16", [*WORKLOADS[1:4], *SEQUENCES]),
+    ):
+        target = tvm_ext.target(gpu, precision=precision)
+        for workload in (dataclasses.replace(each, dtype=precision) for each in workloads):
+            found += [
+                trials.Trial(it, workload, target, to)
+                for it, to in sweep.variants(workload, target)
+            ]
+    trials.check_all(found, opencl.device())
+    print(*(each.task.name for each in found))

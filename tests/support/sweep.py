@@ -299,7 +299,7 @@ def with_more_steps(lanes, kinds):
 
 def variants(workload, target):
     """Each implementation that applies, with each layout in which its input may arrive."""
-    if isinstance(workload, Chain):
+    if isinstance(workload, Chain) and workload.dtype == "float32":
         # The template must be right on every CPU, whether or not it pays there.
         target = _chaining(targets.hardware(target).lanes)
     for implementation in registry.implementations(workload, target):

@@ -3,12 +3,12 @@
 import random
 import subprocess
 import sys
-from dataclasses import replace
 
 import tvm
 
 from support import sweep
 from tvm_ext.autotvm.task_kinds import OpTask
+from tvm_ext.workloads.operands import with_dtype
 
 
 class Trial:
@@ -37,7 +37,7 @@ class Trial:
 
 def drawn(kinds, target, seed, dtype="float32", wanted=lambda _: True, lanes=4):
     """Each wanted implementation on a workload of each kind. An odd seed draws the knobs too."""
-    workloads = (replace(sweep.draw(kind, lanes, seed), dtype=dtype) for kind in kinds)
+    workloads = (with_dtype(sweep.draw(kind, lanes, seed), dtype) for kind in kinds)
     return [
         Trial(implementation, workload, target, arrives, seed if seed % 2 else None)
         for workload in workloads

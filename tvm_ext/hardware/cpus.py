@@ -15,7 +15,7 @@ ARCHITECTURES = {
     "thumbv7em": ("thumbv7em-none-eabihf", "cortex-m4"),
     "wasm32": ("wasm32-unknown-unknown", "generic"),
 }
-#: The extensions that integer kernels choose by: LLVM's names, and /proc/cpuinfo's.
+#: The extensions that integer and float16 kernels choose by: LLVM's names, and /proc/cpuinfo's.
 FEATURES = {
     "x86_64": {
         "avx2": "avx2",
@@ -23,7 +23,7 @@ FEATURES = {
         "avx512vnni": "avx512_vnni",
         "avxvnni": "avx_vnni",
     },
-    "aarch64": {"dotprod": "asimddp", "i8mm": "i8mm"},
+    "aarch64": {"dotprod": "asimddp", "i8mm": "i8mm", "fullfp16": "asimdhp"},
 }
 
 
@@ -70,7 +70,7 @@ def _cortex(mcpu: str, l1_kib: int, l2_kib: int, *features: str) -> Cpu:
 # one L2 within a cluster, so each core is given its part of it.
 _A53 = _cortex("cortex-a53", 32, 128)
 _A72 = _cortex("cortex-a72", 32, 256)
-_A76 = _cortex("cortex-a76", 64, 512, "dotprod")
+_A76 = _cortex("cortex-a76", 64, 512, "dotprod", "fullfp16")
 _AVX2 = Cpu("avx2", "x86_64", "x86-64-v3", 4, 8, 16, 32 * KIB, 512 * KIB, ("avx2",))
 _AVX512 = Cpu(
     "avx512", "x86_64", "x86-64-v4", 4, 16, 32, 32 * KIB, 1024 * KIB, ("avx2", "avx512bw")
@@ -80,12 +80,12 @@ PRESETS = {
     cpu.name: cpu
     for cpu in (
         _A53,
-        _cortex("cortex-a55", 32, 128, "dotprod"),
+        _cortex("cortex-a55", 32, 128, "dotprod", "fullfp16"),
         _A72,
         _A76,
-        _cortex("cortex-a78", 64, 512, "dotprod"),
-        _cortex("neoverse-n1", 64, 1024, "dotprod"),
-        _cortex("neoverse-v1", 64, 1024, "dotprod", "i8mm"),
+        _cortex("cortex-a78", 64, 512, "dotprod", "fullfp16"),
+        _cortex("neoverse-n1", 64, 1024, "dotprod", "fullfp16"),
+        _cortex("neoverse-v1", 64, 1024, "dotprod", "fullfp16", "i8mm"),
         Cpu("cortex-a7", "armv7", "cortex-a7", 4, lanes=4, registers=16, l1=32 * KIB, l2=128 * KIB),
         replace(_A53, name="raspberry-pi-3"),
         replace(_A72, name="raspberry-pi-4"),
@@ -100,7 +100,7 @@ PRESETS = {
         Cpu("raspberry-pi-2", "armv7", "cortex-a7", 4, 4, 16, 32 * KIB, 128 * KIB),
         # With the 32-bit system, which is the usual one for its 512 MB.
         Cpu("raspberry-pi-zero-2", "armv7", "cortex-a53", 4, 4, 16, 32 * KIB, 128 * KIB),
-        replace(_cortex("apple-m1", 128, 3072, "dotprod"), name="apple-silicon"),
+        replace(_cortex("apple-m1", 128, 3072, "dotprod", "fullfp16"), name="apple-silicon"),
         # On x86-64, V8 keeps two of the sixteen vector registers for itself.
         Cpu("wasm", "wasm32", "generic", 1, 4, 14, 32 * KIB, 512 * KIB),
         # An M4 has no data cache. These sizes keep the kernels' scratch small, as its SRAM is.

@@ -13,7 +13,9 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
-from tvm_ext.hooks import opencl_halves, vector_selects
+from tvm_ext import targets
+from tvm_ext.hooks import opencl_halves, opencl_images, vector_selects
+from tvm_ext.targets.options import Options
 
 _HOOK = "tvm_callback_opencl_postproc"
 _HEADING = re.compile(r"^__kernel void (\w+)\((.*)\) \{$")
@@ -33,6 +35,8 @@ def build(
 
     def hook(source: str, target: Target) -> str:
         source = rewritten(str(source), names)
+        if Options.of(target).gpu and targets.gpu(target).family == "adreno":
+            source = opencl_images.rewritten(source, has_halves=not in_words)
         source = opencl_halves.source_with_words(source) if in_words else source
         return theirs(source, target) if theirs else source
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import tvm
 from tvm import s_tir, tirx
 
+from tvm_ext.kernels.lowering import halves
+
 
 def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) -> tirx.PrimFunc:
     """`func` without blocks. With `shapes`, callers pass its arguments under those instead."""
@@ -24,6 +26,7 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
         # On the indices as the pipeline leaves them, `tirx.build` divides by zero.
         s_tir.transform.StmtSimplify(),
         s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.prim_func_pass(lambda low, *_: halves.rewrite(low), opt_level=0),
         # Unrolling before TVM vectorises settles every choice that depends on a place in a tile.
         tirx.transform.UnrollLoop(),
         tirx.transform.ConvertSSA(),

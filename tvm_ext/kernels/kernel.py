@@ -15,10 +15,12 @@ from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import gpu_lowering, half_storage, layouts, lowering
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.half_storage import HALF
+from tvm_ext.kernels.lowering import halves
 from tvm_ext.kernels.registry import Implementation, Schedule
 from tvm_ext.support.errors import Error, blaming
 from tvm_ext.workloads import Operand, Workload
 from tvm_ext.workloads.base import CHANNEL, DATA, LIKE_OUTPUT, WEIGHT, Shape
+from tvm_ext.workloads.operands import with_dtype
 
 
 class Shaped(Protocol):
@@ -52,7 +54,10 @@ class Kernel:
         self.workload = workload
         self.cfg = cfg
         #: The workload as the implementation sees it.
-        self.seen = replace(workload, dtype="float32") if implementation.widens else workload
+        self.seen = with_dtype(workload, "float32") if implementation.widens else workload
+        if implementation.half_run and isinstance(cfg.hardware, Cpu):
+            # A block of channels then takes one register, not two.
+            cfg.hardware = replace(cfg.hardware, registers=2 * cfg.hardware.registers)
         self.layout, self.out_layout = implementation.layouts_for(arrives)
         #: The layout of each of the workload's arguments, and of each of its results.
         self.reads, self.writes = implementation.operand_layouts(workload, arrives)
@@ -119,16 +124,16 @@ class Kernel:
         names = [each.name for each in self.workload.inputs]
         names += [f"operand{index}" for index in range(len(arguments) - len(names))]
         dtypes = [str(each.dtype) for each in (*arguments, *self._results)]
-        halves = [at for at, it in enumerate(dtypes) if self.implementation.widens and it == HALF]
+        narrow = [at for at, it in enumerate(dtypes) if self.implementation.widens and it == HALF]
         inputs = [
-            te.placeholder(tuple(each.shape), "float32" if at in halves else dtypes[at], name=name)
+            te.placeholder(tuple(each.shape), "float32" if at in narrow else dtypes[at], name=name)
             for at, (each, name) in enumerate(zip(arguments, names, strict=True))
         ]
         with self._blaming("compute"), layouts.noting_views() as views:
             outputs = self._checked(self.implementation.compute(self.cfg, self.seen, *inputs))
             used = {views.get(each.op, each.op): each for each in _placeholders(outputs)}
             tensors = [*(used.get(tensor.op, tensor) for tensor in inputs), *outputs]
-            return Definition(self, tensors, [tuple(each.shape) for each in arguments], halves)
+            return Definition(self, tensors, [tuple(each.shape) for each in arguments], narrow)
 
     def _checked(self, made: object) -> list[te.Tensor]:
         outputs = list(made) if isinstance(made, Sequence) else [made]
@@ -160,10 +165,10 @@ class Definition:
     """A kernel's compute: its TE tensors, inputs first, and the shapes that callers pass."""
 
     def __init__(
-        self, kernel: Kernel, tensors: list[te.Tensor], input_shapes: list[Shape], halves: list[int]
+        self, kernel: Kernel, tensors: list[te.Tensor], input_shapes: list[Shape], narrow: list[int]
     ) -> None:
-        """The tensors at `halves` are computed with as float32, but kept as float16."""
-        self._halves = halves
+        """The tensors at `narrow` are computed with as float32, but kept as float16."""
+        self._halves = narrow
         self.kernel = kernel
         self.tensors = tensors
         self.shapes = [*input_shapes, *kernel.out_shapes]
@@ -175,7 +180,8 @@ class Definition:
         sch = s_tir.Schedule(self.prim_func)
         with kernel._blaming("replaced schedule" if replacement else "schedule"):
             (replacement or kernel.implementation.schedule)(kernel.cfg, kernel.seen, sch)
-        func = sch.mod["main"]
+        func, run = sch.mod["main"], kernel.implementation.half_run
+        func = func.with_attr(halves.RUN, run) if run else func
         return half_storage.narrowed(func, self._halves) if self._halves else func
 
     def lowered(self, replacement: Schedule | None = None) -> tirx.PrimFunc:

@@ -44,6 +44,8 @@ class Implementation:
     ships: bool = False
     #: Whether it is written for float32, and is lent to a float16 layer by `half_storage`.
     widens: bool = False
+    #: With `widens`: it computes in halves, and sums so many terms in them at most.
+    half_run: int = 0
     #: Whether it takes its data in either type of float, which saves a cast.
     converts: bool = False
 

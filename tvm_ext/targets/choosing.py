@@ -91,7 +91,7 @@ def target(
         raise Error("device, host, on_host and strict apply to GPUs.", 'Use "opencl" or "cuda".')
     if base.kind.name != "llvm":
         return base if libs is None else Target(config | {"tag": ""})
-    cpu = facts.cpu(base)
+    cpu = facts.described_cpu(base)
     threads = cpu.cores if threads is None else threads
     if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
         raise Error(f"threads is {threads!r}.", f"Give a whole number from 1 to {_MOST_THREADS}.")
@@ -233,7 +233,7 @@ def for_cpu(cpu: Cpu, triple: str | None = None) -> Target:
     config["mtriple"] = triple or ARCHITECTURES[cpu.arch][0]
     if extensions := _EXTENSIONS.get(cpu.arch):
         config["mattr"] = list(extensions)
-    implied = facts.integer_features(_from_config(config))
+    implied = facts.kernel_features(_from_config(config))
     for feature in (each for each in cpu.features if each not in implied):
         if feature not in (known := FEATURES.get(cpu.arch, {})):
             raise Error(f"{cpu.arch} has no feature {feature!r}.", suggest(feature, known))

@@ -53,7 +53,8 @@ def precision(target: Target) -> str:
 def precisions(target: Target) -> list[str]:
     """Those that the hardware can do."""
     if not is_gpu(target):
-        return ["float32"]
+        has_halves = target.kind.name == "llvm" and "fullfp16" in kernel_features(target)
+        return ["float32", *["float16"] * has_halves]
     return ["float32", *["tf32"] * (gpu(target).capability >= 80), "float16"]
 
 
@@ -75,9 +76,19 @@ def gpu(target: Target) -> Gpu:
 
 
 def cpu(target: Target) -> Cpu:
+    """`described_cpu`, as the templates see it.
+
+    In float16 a block of channels is one register of halves, and so a pair of registers of floats.
+    """
+    chip = described_cpu(target)
+    is_half = precision(target) == "float16"
+    return replace(chip, lanes=2 * chip.lanes, registers=chip.registers // 2) if is_half else chip
+
+
+def described_cpu(target: Target) -> Cpu:
     """The CPU that a CPU's target carries, or else the one that its attributes imply."""
     if carried := Options.of(target).cpu:
-        return replace(carried, features=integer_features(target))
+        return replace(carried, features=kernel_features(target))
     arch = _arch(target)
     mcpu = str(target.attrs.get("mcpu", "generic"))
     lanes, registers = vector_unit(arch, set(required_features(target)))
@@ -88,12 +99,12 @@ def cpu(target: Target) -> Cpu:
     else:
         like = Cpu(mcpu, arch, mcpu, 4, lanes, registers, l1=32 * KIB, l2=256 * KIB)
     cores = int(target.attrs.get("num-cores", like.cores))
-    features = integer_features(target)
+    features = kernel_features(target)
     return Cpu(mcpu, arch, mcpu, max(cores, 1), lanes, registers, like.l1, like.l2, features)
 
 
 @functools.lru_cache(maxsize=256)
-def integer_features(target: Target) -> tuple[str, ...]:
+def kernel_features(target: Target) -> tuple[str, ...]:
     """Those of `FEATURES` that LLVM may use. It aborts on an instruction of any other."""
     known = FEATURES.get(_arch(target), {})
     enabled = codegen.llvm_get_cpu_features(target) if known else ()

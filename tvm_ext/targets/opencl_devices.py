@@ -38,5 +38,5 @@ def position(lookup: Lookup, which: int | str | None) -> int:
 
 
 def counters() -> dict[str, int]:
-    """The uploads, downloads, launches and program builds of this process so far."""
+    """The uploads, downloads, launches, images read and program builds of this process so far."""
     return json.loads(runtime.function("counters")())

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Container
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from tvm_ext.support.errors import Error
 from tvm_ext.workloads.base import CHANNEL, DATA, PLAIN, WEIGHT, Operand, Workload
 from tvm_ext.workloads.chain import Chain
 from tvm_ext.workloads.epilogue import Epilogue, Step
+
+_Workload = TypeVar("_Workload", bound=Workload)
 
 
 def links(workload: Workload) -> tuple[Workload, ...]:
@@ -33,6 +36,12 @@ def with_steps(workload: Workload, epilogue: Epilogue) -> Workload:
     if epilogue == steps(workload):
         return workload
     return replace(workload, epilogue=epilogue)  # type: ignore[call-arg]
+
+
+def with_dtype(workload: _Workload, dtype: str) -> _Workload:
+    """A chain's links change too."""
+    links = tuple(with_dtype(each, dtype) for each in getattr(workload, "links", ()))
+    return replace(workload, dtype=dtype, **{"links": links} if links else {})
 
 
 def cut(workload: Workload, kinds: Container[str]) -> Workload:

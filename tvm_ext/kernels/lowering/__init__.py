@@ -14,7 +14,7 @@ from tvm.tirx import Expr
 from tvm_ffi import structural_map
 
 from tvm_ext._tvm import stack
-from tvm_ext.kernels.lowering import bindings, borders, prefetching, vector_math
+from tvm_ext.kernels.lowering import bindings, borders, halves, prefetching, vector_math
 from tvm_ext.kernels.lowering.tir import find
 from tvm_ext.support.relax_utils import op_name
 
@@ -37,6 +37,7 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
     ):
         mod = step(mod)
     func = mod["main"].with_body(structural_map(mod["main"].body, (tirx.Sub, _shifted_ramp)))
+    func = halves.rewrite(func)
     first: list[_Rewrite] = [(tirx.For, functools.partial(prefetching.rewrite, func.params))]
     rewrites: list[_Rewrite] = [(tirx.For, borders.rewrite), (tirx.AllocBuffer, _on_stack)]
     if not _has_emulated_floats(func):

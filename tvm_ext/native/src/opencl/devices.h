@@ -25,6 +25,8 @@ inline std::string Size(uint64_t bytes) {
 struct Buffer {
   Handle memory;
   size_t bytes;
+  // Views of it, by the bytes of a texel.
+  std::map<size_t, Handle> images = {};
 };
 
 // The first and the latest command while a timer runs.
@@ -53,6 +55,7 @@ class Device {
                  max_buffer = Ask<uint64_t>(kMaxBufferSize),
                  local_memory = Ask<uint64_t>(kLocalMemorySize);
   const size_t max_group = Ask<size_t>(kMaxGroupSize);
+  const size_t max_texels = Ask<uint32_t>(kImageSupport) ? Ask<size_t>(kMaxImageTexels) : 0;
 
   Handle context() { return Open(), context_; }
   Handle queue() { return Open(), queue_.load(); }
@@ -121,8 +124,23 @@ class Device {
     return new Buffer{created, bytes};
   }
 
+  // The buffer as texels of four floats or four halves. Null if the device cannot do that.
+  Handle ImageOf(Buffer& buffer, size_t texel_bytes) {
+    std::lock_guard lock(mutex_);
+    auto [found, is_new] = buffer.images.try_emplace(texel_bytes);
+    if (size_t width = buffer.bytes / texel_bytes; is_new && width && width <= max_texels) {
+      ImageFormat format{kFourChannels, texel_bytes == 8 ? kHalfChannel : kFloatChannel};
+      ImageShape shape{kImageOfBuffer, width, {}, 0, 0, buffer.memory};
+      found->second = driver().CreateImage(context(), kReadOnly, &format, &shape, nullptr, nullptr);
+    }
+    return found->second;
+  }
+
   void Free(Buffer* buffer) {
     std::lock_guard lock(mutex_);
+    for (auto [texel_bytes, image] : buffer->images) {
+      if (image) driver().ReleaseMemObject(image);
+    }
     driver().ReleaseMemObject(buffer->memory);
     used_ -= buffer->bytes;
     delete buffer;
@@ -254,6 +272,7 @@ inline thread_local int current_device = 0;
 // What has happened in this process, for tests and for profiling.
 struct Counters {
   std::atomic<int64_t> uploads{0}, downloads{0}, launches{0}, programs_built{0}, programs_reused{0};
+  std::atomic<int64_t> images_read{0};
 };
 inline Counters counters;
 

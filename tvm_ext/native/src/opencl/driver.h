@@ -39,6 +39,7 @@ enum : uint32_t {
   kComputeUnits = 0x1002,
   kMaxGroupSize = 0x1004,
   kMaxBufferSize = 0x1010,
+  kImageSupport = 0x1016,
   kGlobalMemorySize = 0x101F,
   kLocalMemoryType = 0x1022,
   kLocalMemorySize = 0x1023,
@@ -47,6 +48,11 @@ enum : uint32_t {
   kDriverVersion = 0x102D,
   kDeviceExtensions = 0x1030,
   kNativeFloatWidth = 0x103A,
+  kMaxImageTexels = 0x1040,
+  kFourChannels = 0x10B5,
+  kHalfChannel = 0x10DD,
+  kFloatChannel = 0x10DE,
+  kImageOfBuffer = 0x10F6,
   kProgramBinarySizes = 0x1165,
   kProgramBinaries = 0x1166,
   kProgramBuildLog = 0x1183,
@@ -57,8 +63,19 @@ enum : uint32_t {
 };
 
 constexpr uint64_t kCpuType = 2, kGpuType = 4, kAnyType = 0xFFFFFFFF;
-constexpr uint64_t kReadWrite = 1, kProfiling = 2;
+constexpr uint64_t kReadWrite = 1, kReadOnly = 4, kProfiling = 2;
 constexpr uint32_t kDedicatedLocalMemory = 1;
+
+struct ImageFormat {
+  uint32_t order, type;
+};
+
+struct ImageShape {
+  uint32_t kind;
+  size_t width, unused[5];
+  uint32_t levels, samples;
+  Handle buffer;
+};
 
 // The trailing (count, events, event) of every command.
 #define TVM_EXT_CL_WAITS uint32_t, const Handle*, Handle*
@@ -101,6 +118,8 @@ class Driver {
   TVM_EXT_CL(Handle, CreateCommandQueue, Handle, Handle, uint64_t, Status*);
   TVM_EXT_CL(Status, Finish, Handle);
   TVM_EXT_CL(Handle, CreateBuffer, Handle, uint64_t, size_t, void*, Status*);
+  TVM_EXT_CL(Handle, CreateImage, Handle, uint64_t, const ImageFormat*, const ImageShape*, void*,
+             Status*);
   TVM_EXT_CL(Status, ReleaseMemObject, Handle);
   TVM_EXT_CL(Status, EnqueueReadBuffer, Handle, Handle, uint32_t, size_t, size_t, void*,
              TVM_EXT_CL_WAITS);

@@ -52,6 +52,9 @@ class Cursor {
   std::string_view rest_;
 };
 
+// A device's number, and whether the kernels are built to read images.
+using Build = std::pair<int, bool>;
+
 // A call passes the kernel's parameters, then one extent for each axis of the launch.
 struct Kernel {
   struct Axis {
@@ -61,7 +64,9 @@ struct Kernel {
   std::string name;
   std::vector<DLDataType> parameters;
   std::vector<Axis> axes;
-  std::map<int, Handle> by_device;
+  // By its place among the parameters, the bytes of an image's texel.
+  std::map<size_t, size_t> images;
+  std::map<Build, Handle> built;
 };
 
 class Module final : public ffi::ModuleObj {
@@ -80,12 +85,13 @@ class Module final : public ffi::ModuleObj {
     }
     source_ = cursor.Read<std::string>();
     Cursor::Expect(cursor.done());
+    for (auto& [key, kernel] : kernels_) FindImages(kernel);
   }
 
   ~Module() {
     if (forked) return;
     for (auto& [name, kernel] : kernels_) {
-      for (auto& [index, handle] : kernel.by_device) driver().ReleaseKernel(handle);
+      for (auto& [index, handle] : kernel.built) driver().ReleaseKernel(handle);
     }
     for (auto& [index, program] : programs_) driver().ReleaseProgram(program);
   }
@@ -115,6 +121,19 @@ class Module final : public ffi::ModuleObj {
          "Bind loops to blockIdx and threadIdx only, and use the scope \"shared\".");
   }
 
+  // hooks/opencl_images.py lists them in a comment.
+  void FindImages(Kernel& kernel) const {
+    std::string label = "// Images of " + kernel.name + ":";
+    size_t start = source_.find(label);
+    if (start == source_.npos) return;
+    start += label.size();
+    std::istringstream line(source_.substr(start, source_.find('\n', start) - start));
+    for (size_t place, bytes; line >> place >> bytes;) {
+      Cursor::Expect(place < kernel.parameters.size() && bytes);
+      kernel.images[place] = bytes;
+    }
+  }
+
   // A fused kernel is named after all its operators. PoCL makes that a file's name, and aborts if
   // it is too long for one.
   static std::string Shortened(const std::string& name) {
@@ -130,16 +149,16 @@ class Module final : public ffi::ModuleObj {
     return macros.empty() ? source_ : macros + "#line 1\n" + source_;
   }
 
-  Handle Prepared(Kernel& kernel, Device& device) {
-    if (auto found = kernel.by_device.find(current_device); found != kernel.by_device.end()) {
-      return found->second;
-    }
-    if (!programs_.count(current_device)) {
-      programs_.emplace(current_device, BuildProgram(device, WithShortNames()));
+  Handle Prepared(Kernel& kernel, Device& device, bool with_images) {
+    Build build{current_device, with_images};
+    if (auto found = kernel.built.find(build); found != kernel.built.end()) return found->second;
+    if (!programs_.count(build)) {
+      std::string choice = with_images ? "" : "#define TVM_EXT_NO_IMAGES\n#line 1\n";
+      programs_.emplace(build, BuildProgram(device, choice + WithShortNames()));
     }
     Status status;
     std::string name = Shortened(kernel.name);
-    Handle handle = driver().CreateKernel(programs_[current_device], name.c_str(), &status);
+    Handle handle = driver().CreateKernel(programs_[build], name.c_str(), &status);
     Check(status, "creating a kernel");
     auto local =
         Number<uint64_t>(driver().GetKernelWorkGroupInfo, handle, device.id, kKernelLocalMemorySize);
@@ -148,7 +167,7 @@ class Module final : public ffi::ModuleObj {
       Fail(kernel.name + " needs " + Size(local) + " of local memory, but " + device.name +
                " has " + Size(device.local_memory) + ".", kCompileForIt);
     }
-    return kernel.by_device[current_device] = handle;
+    return kernel.built[build] = handle;
   }
 
   static void SetParameter(Handle kernel, uint32_t position, DLDataType type, ffi::AnyView given) {
@@ -179,8 +198,21 @@ class Module final : public ffi::ModuleObj {
     }
     Device& device = DeviceAt(current_device);
     std::lock_guard lock(mutex_);  // A kernel's arguments are state that threads would share.
-    Handle handle = Prepared(kernel, device);
-    for (size_t i = 0; i < count; ++i) SetParameter(handle, i, kernel.parameters[i], arguments[i]);
+    std::map<size_t, Handle> images;
+    for (auto [place, texel_bytes] : kernel.images) {
+      auto* buffer = static_cast<Buffer*>(arguments[place].cast<void*>());
+      if (Handle image = buffer ? device.ImageOf(*buffer, texel_bytes) : nullptr) images[place] = image;
+    }
+    bool with_images = device.max_texels && images.size() == kernel.images.size();
+    Handle handle = Prepared(kernel, device, with_images);
+    for (size_t i = 0; i < count; ++i) {
+      if (with_images && images.count(i)) {
+        Check(driver().SetKernelArg(handle, i, sizeof(Handle), &images[i]), "passing an image");
+        ++counters.images_read;
+      } else {
+        SetParameter(handle, i, kernel.parameters[i], arguments[i]);
+      }
+    }
     Status status = device.Enqueue([&](Handle queue, Handle* event) {
       return driver().EnqueueNDRangeKernel(queue, handle, 3, nullptr, total, group, 0, nullptr,
                                            event);
@@ -205,7 +237,7 @@ class Module final : public ffi::ModuleObj {
   ffi::Bytes saved_;
   std::string source_;
   std::map<std::string, Kernel> kernels_;
-  std::map<int, Handle> programs_;
+  std::map<Build, Handle> programs_;
   std::mutex mutex_;
 };
 

@@ -81,7 +81,7 @@ inline void WriteCached(Handle program, const fs::path& file, const std::string&
 inline void CheckExtensions(const Device& device, const std::string& source) {
   if (source.find("cl_khr_fp16") != source.npos && !device.Has("cl_khr_fp16")) {
     Fail("The model computes in float16, which " + device.name + " lacks.",
-         "Convert it to float32, or choose a device with cl_khr_fp16.");
+         "Compile it for this device, or choose one with cl_khr_fp16.");
   }
   if (source.find("cl_khr_fp64") != source.npos && !device.Has("_fp64")) {
     Fail("The model computes in float64, which " + device.name + " lacks.",

@@ -168,6 +168,7 @@ ffi::String DescribeCounters() {
   return json::Stringify(json::Object{{"uploads", counters.uploads.load()},
                                       {"downloads", counters.downloads.load()},
                                       {"launches", counters.launches.load()},
+                                      {"images_read", counters.images_read.load()},
                                       {"programs_built", counters.programs_built.load()},
                                       {"programs_reused", counters.programs_reused.load()}});
 }
