@@ -4,7 +4,13 @@ from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.kernels.layouts import ANY, BLOCKED, PLAIN
-from tvm_ext.kernels.registry import Fallback, OpStrategy, register_fallback, register_strategy
+from tvm_ext.kernels.registry import (
+    Fallback,
+    OpStrategy,
+    register_fallback,
+    register_strategy,
+    takes_open_sizes,
+)
 from tvm_ext.schedules.cpu import (
     dense,
     generic,
@@ -15,6 +21,7 @@ from tvm_ext.schedules.cpu import (
     softmax_rows,
 )
 from tvm_ext.strategies.half_storage import also_in_halves
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Dense, Pool2D, Relu, Resize, Softmax
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -23,6 +30,7 @@ register_fallback("llvm", Fallback(generic.is_schedulable, generic.schedule))
 
 @register_strategy("softmax", "cpu")
 @also_in_halves("softmax")
+@takes_open_sizes
 def softmax_strategy(workload: Softmax, target: Target) -> OpStrategy:
     """Vectors along the axis where it is contiguous, and otherwise across it."""
     strategy = OpStrategy()
@@ -36,6 +44,7 @@ def softmax_strategy(workload: Softmax, target: Target) -> OpStrategy:
 
 @register_strategy("relu", "cpu")
 @also_in_halves("relu")
+@takes_open_sizes
 def relu_strategy(workload: Relu, target: Target) -> OpStrategy:
     """A relu that is not fused keeps whichever layout it is given."""
     strategy = OpStrategy()
@@ -45,6 +54,7 @@ def relu_strategy(workload: Relu, target: Target) -> OpStrategy:
 
 @register_strategy("resize", "cpu")
 @also_in_halves("resize")
+@takes_open_sizes
 def resize_strategy(workload: Resize, target: Target) -> OpStrategy:
     """Channels may stay blocked unless they are resized themselves."""
     strategy = OpStrategy()
@@ -57,8 +67,11 @@ def resize_strategy(workload: Resize, target: Target) -> OpStrategy:
 
 @register_strategy("pool2d", "cpu")
 @also_in_halves("pool2d")
-def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
+@takes_open_sizes
+def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy | None:
     """Pooling runs on blocked channels."""
+    if is_open(workload.shape[1]):
+        return None
     strategy = OpStrategy()
     strategy.add_implementation(
         pool2d.compute, pool2d.schedule, "pool2d.separable", 10, layout=BLOCKED
@@ -68,8 +81,11 @@ def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
 
 @register_strategy("dense", "cpu")
 @also_in_halves("dense", multiplies=True)
-def dense_strategy(workload: Dense, target: Target) -> OpStrategy:
+@takes_open_sizes
+def dense_strategy(workload: Dense, target: Target) -> OpStrategy | None:
     """Dense layers use packed weights and the convolutions' register tile."""
+    if is_open(workload.weight_shape):
+        return None
     strategy = OpStrategy()
     strategy.add_implementation(
         dense.compute, dense.schedule, "dense.packed", 10, pack=dense.pack, fuses=ALL_STEPS

@@ -7,7 +7,7 @@ from tvm.target import Target
 from tvm_ext import targets
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
-from tvm_ext.kernels.registry import OpStrategy, never_declines, register_strategy
+from tvm_ext.kernels.registry import OpStrategy, never_declines, register_strategy, takes_open_sizes
 from tvm_ext.schedules.cpu import conv2d_chain as fused
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
@@ -33,6 +33,7 @@ _WINOGRADS = {
 @register_strategy("conv2d", "cpu")
 @also_in_halves("conv2d", multiplies=True)
 @never_declines
+@takes_open_sizes
 def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """Every template that can compute `conv`."""
     cpu, strategy = targets.hardware(target), OpStrategy()
@@ -86,12 +87,13 @@ def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
     }
     if not costs:
         return None
-    costs[None] = direct_tiling.cost(cpu, conv, direct_tiling.best_tiling(cpu, conv))
+    costs[None] = direct_tiling.expected_cost(cpu, conv, direct_tiling.best_tiling(cpu, conv))
     return min(costs, key=costs.__getitem__)
 
 
 @register_strategy("gated_conv2d", "cpu")
 @also_in_halves("gated_conv2d", multiplies=True)
+@takes_open_sizes
 def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy | None:
     """Where it declines, the gate stays a pass of its own."""
     if not pointwise.applies(targets.hardware(target), conv):
@@ -104,6 +106,7 @@ def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy | None:
 
 @register_strategy("conv2d_chain", "cpu")
 @also_in_halves("conv2d_chain", multiplies=True)
+@takes_open_sizes
 def conv2d_chain(chain: Chain[Conv2D], target: Target) -> OpStrategy | None:
     """Offered only if the cost model expects more of it than of any shorter chain, or of none."""
     cpu = targets.hardware(target)

@@ -28,7 +28,7 @@ Source: TypeAlias = (
 )
 Records: TypeAlias = files.PathLike | Record | Iterable[files.PathLike | Record]
 Params: TypeAlias = Mapping[str, Given]
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | str]]
 
 
 def import_model(
@@ -42,7 +42,8 @@ def import_model(
 ) -> tvm.IRModule:
     """An ONNX, TFLite, PyTorch, TensorFlow, Keras or Caffe model, or a built-in one, as Relax.
 
-    `shapes` gives or overrides the shapes of inputs. An `nn.Module` needs `example_inputs`.
+    `shapes` gives or overrides the shapes of inputs. A name in place of a size, such as "h" or
+    "h=224<=1080", leaves it open until run time. An `nn.Module` needs `example_inputs`.
     `output_names` chooses other outputs than the model's own. `signature` is a SavedModel's, and
     `prototxt` a Caffe model's, if it does not lie beside the weights.
     """

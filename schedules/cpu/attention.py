@@ -14,13 +14,14 @@ from tvm import te, tirx
 from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering.vector_math import exp_up_to_one
-from tvm_ext.schedules.cpu import written
+from tvm_ext.schedules.cpu import loops, written
 from tvm_ext.schedules.cpu.tiles import ceil_div, row_cost
 from tvm_ext.schedules.cpu.written import ZERO, clamped, each_sum
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Attention
 
 VERSION = 1
@@ -33,7 +34,8 @@ _SOFTMAX_COST = 14
 
 def applies(cpu: Cpu, attention: Attention) -> bool:
     """Whether the queries fill enough of a vector. Fewer are better served by separate products."""
-    return 2 * attention.queries >= cpu.lanes
+    has_open_depth = is_open((attention.depth, attention.value_depth))
+    return not has_open_depth and 2 * typical(attention.queries) >= cpu.lanes
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Tiling:
 
 def choose(cfg: Config, attention: Attention) -> Tiling:
     """Define the knobs."""
-    cpu, micro = cfg.hardware, microkernel(cfg.hardware)
+    cpu, micro, attention = cfg.hardware, microkernel(cfg.hardware), typical(attention)
     vectors = ceil_div(attention.queries, cpu.lanes)
 
     def heights(blocks: int) -> tuple[int, int]:
@@ -83,7 +85,7 @@ def compute(cfg: Config, attention: Attention, *inputs: te.Tensor) -> te.Tensor:
     names = [each.name for each in (*attention.inputs, *attention.outputs)]
 
     def write(code: Code, *tensors: Ref) -> None:
-        work = attention.flops / 2 / cpu.lanes
+        work = loops.planned_work(attention.flops) / 2 / cpu.lanes
         with written.spread(code, attention.heads * per_head, work) as task:
             named = dict(zip(names, tensors, strict=True))
             _Block(code, cpu, attention, tiling, named, task // per_head, task % per_head).write()
@@ -120,7 +122,7 @@ class _Block:
     def query(self, at: Index) -> Index:
         """Lanes past the last query repeat it."""
         count = self.attention.queries
-        return clamped(self.first + at, count, count % self.width > 0)
+        return clamped(self.first + at, count, count % self.width != 0)
 
     def write(self) -> None:
         code, attention, run = self.code, self.attention, self.tiling.run
@@ -150,7 +152,7 @@ class _Block:
 
             def key(pixel: Index) -> Index:
                 at = start + group * tile.pixels + pixel
-                return clamped(at, attention.keys, attention.keys % tile.pixels > 0)
+                return clamped(at, attention.keys, attention.keys % tile.pixels != 0)
 
             sums = written.multiply(
                 *(code, self.micro, tile, lanes, attention.depth),

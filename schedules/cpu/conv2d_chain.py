@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from tvm import s_tir, te
+from tvm import s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from tvm_ext.hardware.cpus import Cpu
@@ -20,11 +20,12 @@ from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
-from tvm_ext.schedules.cpu import direct_tiling, loops, padding, tiles
+from tvm_ext.schedules.cpu import direct_tiling, loops, padding, planning, tiles
 from tvm_ext.schedules.cpu.direct_tiling import DirectTiling
 from tvm_ext.schedules.cpu.tiles import FAR_COST, ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Chain, Conv2D
 
 VERSION = 1
@@ -68,7 +69,7 @@ def _is_middle(link: Conv2D) -> bool:
 
 def _tiles(cpu: Cpu, conv: Conv2D) -> list[Tile]:
     """The tiles whose panels are all whole, the cheapest first."""
-    width, blocks = conv.out_shape[3], ceil_div(conv.out_channels, cpu.lanes)
+    width, blocks = typical(conv.out_shape[3]), ceil_div(conv.out_channels, cpu.lanes)
     whole = {
         tile
         for depth in tiles.divisors(blocks)
@@ -107,7 +108,7 @@ def _cost(cpu: Cpu, links: Links, band_rows: int) -> float:
     """The busiest core's time for the fused links."""
     expand, middle, project = links.expand, links.middle, links.project
     batch, channels, height, width = middle.out_shape
-    blocks, bands = ceil_div(channels, cpu.lanes), height // band_rows
+    blocks, bands = ceil_div(channels, cpu.lanes), ceil_div(height, band_rows)
     panel = _tiles(cpu, expand)[0].blocks if expand else 0
     halo_rows = (band_rows - 1) * middle.strides[0] + middle.window[0]
     # The first and the last band have part of their halo in the padding.
@@ -132,12 +133,24 @@ def _cost(cpu: Cpu, links: Links, band_rows: int) -> float:
 
 
 def _default_band(cpu: Cpu, links: Links) -> int:
-    return min(tiles.divisors(links.middle.out_shape[2]), key=lambda rows: _cost(cpu, links, rows))
+    chain = Chain(tuple(filter(None, (links.expand, links.middle, links.project))))
+
+    def cost(rows: int) -> float:
+        return planning.expected(chain, lambda each: _cost(cpu, _roles(cpu, each), rows))
+
+    return min(tiles.divisors(typical(links.middle.out_shape[2])), key=cost)
+
+
+def _roles(cpu: Cpu, chain: Chain) -> Links:
+    links = roles(cpu, chain)
+    assert links is not None
+    return links
 
 
 @functools.lru_cache(maxsize=1024)
 def saving(cpu: Cpu, chain: Chain) -> float:
     """How many FMA issue slots fusing should save over running the links apart."""
+    chain = typical(chain)
     links = roles(cpu, chain)
     if links is None:
         return -math.inf
@@ -165,13 +178,12 @@ class ChainTiling:
 def choose(cfg: Config, chain: Chain) -> ChainTiling:
     """Define the knobs, and return the tiling that they describe."""
     cpu = cfg.hardware
-    links = roles(cpu, chain)
-    assert links is not None
+    links = _roles(cpu, chain)
 
     def tile(name: str, conv: Conv2D | None) -> Tile:
         return Tile(*cfg.define_knob(name, _tiles(cpu, conv))) if conv else Tile(1, 1)
 
-    heights = tiles.divisors(links.middle.out_shape[2])
+    heights = tiles.divisors(typical(links.middle.out_shape[2]))
     return ChainTiling(
         links,
         cfg.define_knob("band_rows", heights, _default_band(cpu, links)),
@@ -206,8 +218,16 @@ def _with_border_rows(expand: Conv2D, middle: Conv2D) -> Conv2D:
 
     The rows in the border are never read, and the schedule skips them.
     """
-    top = middle.padding[0]
-    return replace(expand, padding=(top, 0, padding.span(middle, 0) - top - middle.shape[2], 0))
+    top, below = middle.padding[0], padding.span(middle, 0) - middle.padding[0] - middle.shape[2]
+    return replace(expand, padding=(top, 0, middle.padding[2] if is_open(below) else below, 0))
+
+
+def _unbordered(expanded: te.Tensor, middle: Conv2D, *at: tirx.Expr) -> tirx.Expr:
+    image, block, row, col, lane = at
+    # On an open width, TVM would start the expansion's tiles in the border. It would also drop a
+    # plain max(col, 0), which the border's test makes needless.
+    col = te.max(2 * col, 1) // 2 if is_open(middle.shape[3]) else col
+    return expanded[image, block, row + middle.padding[0], col, lane]
 
 
 def compute(cfg: Config, chain: Chain, data: te.Tensor, *rest: te.Tensor) -> te.Tensor:
@@ -221,7 +241,7 @@ def compute(cfg: Config, chain: Chain, data: te.Tensor, *rest: te.Tensor) -> te.
     if expand:
         by_rows, tall = DirectTiling(tiling.expand, 1, 1), _with_border_rows(expand, middle)
         expanded = direct.compute_for(cpu, tall, by_rows, data, *tensors(expand), name="expanded")
-        data = lambda n, c, y, x, lane: expanded[n, c, y + middle.padding[0], x, lane]  # noqa: E731
+        data = functools.partial(_unbordered, expanded, middle)
     stage = _middle_stage(tiling)
     data = depthwise.compute_for(cpu, middle, tiling.pixels, data, *tensors(middle), name=stage)
     if project:
@@ -244,7 +264,7 @@ def schedule(cfg: Config, chain: Chain, sch: s_tir.Schedule) -> None:
     """Bands across the cores. Within one, each panel is expanded and filtered at once."""
     tiling, cpu = choose(cfg, chain), cfg.hardware
     expand, middle, project = tiling.links.expand, tiling.links.middle, tiling.links.project
-    work = chain.flops / 2 / cpu.lanes
+    work = loops.planned_work(chain.flops) / 2 / cpu.lanes
 
     image, block, row, _, _ = sch.get_loops("out")
     panel, block = sch.split(block, [None, (tiling.project if project else tiling.expand).blocks])
@@ -270,11 +290,12 @@ def schedule(cfg: Config, chain: Chain, sch: s_tir.Schedule) -> None:
             hints.skip_border(sch, row)
         if tiling.prefetch:
             hints.prefetch(sch, hints.WEIGHTS, panel, step)
-    elif microkernel(cpu).free_prefetch:
+    elif microkernel(cpu).free_prefetch and not is_open(middle.shape[3]):
         _fetch_next_band(sch, cpu, tiling, middle_col)
     depthwise.finish_row(sch, middle, middle_col, _middle_stage(tiling))
     if project:
         step = direct.finish_row(sch, cpu, project, project_col, "out")
         if tiling.prefetch:
             own = 2 + sum(each.takes_operand for each in project.epilogue)
-            hints.prefetch(sch, len(sch.mod["main"].params) - own, project_panel, step)
+            tensors = sum(map(tirx.is_buffer_var, sch.mod["main"].params))
+            hints.prefetch(sch, tensors - own, project_panel, step)

@@ -5,7 +5,6 @@ right get their own code, and rows of taps above and below the input are skipped
 groups, the stage "gathered" first gives each output lane its group's inputs.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,11 +20,13 @@ from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.support.sizes import is_open, larger, smaller, typical
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
 
 _MAX_UNROLLED_TAPS = 9
+_OPEN_BAND_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,17 @@ def is_depthwise(conv: Conv2D) -> bool:
 
 def default_pixels(cpu: Cpu, conv: Conv2D) -> int:
     """Enough accumulators to cover the FMA latency, beside a row of weights and the inputs."""
-    width = conv.out_shape[3]
+    width = typical(conv.out_shape[3])
     most = max(1, min(cpu.registers // 2 - 1, 8, width))
     return min(range(most, most // 2, -1), key=lambda pixels: ceil_div(width, pixels) * pixels)
 
 
 def default_band(cpu: Cpu, conv: Conv2D) -> int:
     """The tallest band that the cores can share evenly, and whose gathered inputs fit L2."""
+    if is_open(conv.shape[2]):  # Many bands then, which the cores share evenly at any height.
+        height = typical(conv.out_shape[2])
+        return tiles.largest_divisor(height, min(height / (4 * cpu.cores), _OPEN_BAND_ROWS))
+    conv = typical(conv)
     batch, channels, height, _ = conv.out_shape
     row_bytes = 0 if is_depthwise(conv) else conv.shape[3] * conv.weight_shape[1] * cpu.vector_bytes
 
@@ -68,7 +73,7 @@ def default_band(cpu: Cpu, conv: Conv2D) -> int:
 
 def choose(cfg: Config, conv: Conv2D) -> DepthwiseTiling:
     """Define the knobs, and return the tiling that they describe."""
-    cpu, (height, width) = cfg.hardware, conv.out_shape[2:]
+    cpu, (height, width) = cfg.hardware, typical(conv.out_shape[2:])
     widths = range(1, min(cpu.registers // 2, width) + 1)
     return DepthwiseTiling(
         cfg.define_knob("pixels", widths, default_pixels(cpu, conv)),
@@ -123,7 +128,7 @@ def compute_for(
         term = padding.bordered(conv, y, col * conv.strides[1] + tap_x * conv.dilation[1], tap)
         return start.sum(term, [member, tap_y, tap_x], block, lane, lanes)
 
-    blocks, whole_tiles = ceil_div(conv.out_channels, lanes), ceil_div(width, pixels) * pixels
+    blocks, whole_tiles = ceil_div(conv.out_channels, lanes), loops.whole_tiles(width, pixels)
     sums = te.compute((batch, blocks, height, whole_tiles, lanes), product, tiles.sums_of(name))
 
     def finish(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
@@ -162,7 +167,7 @@ def finish_row(sch: s_tir.Schedule, conv: Conv2D, col: LoopRV, name: str = "out"
     hints.skip_border(sch, tap_y)
     first = ceil_div(max(conv.padding[1], 0), reach)
     room = conv.padding[1] + conv.shape[3] - conv.window[1] + conv.strides[1]
-    inside = min(max(room, 0), conv.out_shape[3] * conv.strides[1]) // reach
+    inside = smaller(larger(room, 0), conv.out_shape[3] * conv.strides[1]) // reach
     hints.peel(sch, col, first, last=loops.extent(sch, col) - inside)
 
 
@@ -170,10 +175,8 @@ def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """A task is one block of channels by a band of rows."""
     tiling, cpu = choose(cfg, conv), cfg.hardware
     image, block, row, _, _ = sch.get_loops("out")
-    bands = conv.out_shape[2] // tiling.band_rows
-    stretch, band, row = sch.split(row, [math.gcd(bands, cpu.cores), None, tiling.band_rows])
-    sch.reorder(image, stretch, block, band)
-    task = loops.spread(sch, [image, stretch, block, band], conv.flops / 2 / cpu.lanes)
+    tasks, row = loops.in_stretches(sch, cpu, block, row, tiling.band_rows)
+    task = loops.spread(sch, [image, *tasks], loops.planned_work(conv.flops) / 2 / cpu.lanes)
     col = split_row(sch, tiling.pixels)
     if not is_depthwise(conv):
         sch.vectorize(loops.place(sch, "gathered", task)[-1])

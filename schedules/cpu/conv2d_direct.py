@@ -72,13 +72,17 @@ def compute_for(
     tap_x = te.reduce_axis((0, conv.kernel[1]), "tap_x")
     within = te.reduce_axis((0, chunk_size), "within")
 
+    is_endless = getattr(data.shape[3], "value", 0) == hints.ENDLESS
+
     def product(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         panel = block // tile.blocks
         first = chunk * chunk_size
         if conv.groups > 1:
             first += panel // (panels // conv.groups) * conv.weight_shape[1]
         y = row * conv.strides[0] + tap_y * conv.dilation[0]
-        x = te.min(col, width - 1) * conv.strides[1] + tap_x * conv.dilation[1]
+        x = (col if is_endless else te.min(col, width - 1)) * conv.strides[
+            1
+        ] + tap_x * conv.dilation[1]
         if len(data.shape) == 4:
             value = source[image, first, y, x]
         else:
@@ -87,7 +91,7 @@ def compute_for(
         return start.sum(value * factor, [chunk, tap_y, tap_x, within], block, lane, lanes)
 
     # Unused sums vanish from registers, but not from memory.
-    columns = width if tiling.slabs > 1 else ceil_div(width, tile.pixels) * tile.pixels
+    columns = width if tiling.slabs > 1 else loops.whole_tiles(width, tile.pixels)
     shape = (batch, panels * tile.blocks, height, columns, lanes)
     sums = te.compute(shape, product, tiles.sums_of(name))
 
@@ -132,7 +136,7 @@ def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: LoopRV, name: s
     """Hold a tile's sums in registers, once their producers are placed. Returns the inner loop."""
     sums = sch.get_sblock(tiles.sums_of(name))
     *_, block, _, pixel, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
-    hints.peel(sch, col, last=int(conv.out_shape[3] % loops.extent(sch, pixel) > 0))
+    hints.peel_tail(sch, col, conv.out_shape[3], loops.extent(sch, pixel))
     if loops.extent(sch, within) >= 4:
         reduction = [chunk, tap_y, tap_x, within]
     else:
@@ -154,13 +158,16 @@ def schedule_for(
 ) -> None:
     """Schedule the stages of `compute_for`, and the stage `copy` if one makes their input."""
     panels = ceil_div(out_blocks(cpu, conv), tiling.tile.blocks)
-    image, block, row, _, _ = sch.get_loops(name)
+    image, block, row, col, _ = sch.get_loops(name)
     part, panel, block = sch.split(
         block, [tiling.parts, panels // tiling.parts, tiling.tile.blocks]
     )
-    band, row = sch.split(row, [None, tiling.band_rows])
+    if tiling.band_pixels:
+        band, _ = sch.split(col, [None, tiling.band_pixels])
+    else:
+        band, row = sch.split(row, [None, tiling.band_rows])
     sch.reorder(part, image, band, panel, row, block)
-    task = loops.spread(sch, [part, image, band], conv.flops / 2 / cpu.lanes)
+    task = loops.spread(sch, [part, image, band], loops.planned_work(conv.flops) / 2 / cpu.lanes)
     if tiling.slabs > 1:
         sch.reorder(block, row)
         sch.vectorize(sch.get_loops(name)[-1])
@@ -183,7 +190,7 @@ def _sum_in_slabs(
 ) -> tuple[LoopRV, LoopRV]:
     """Run each slab of a panel over the whole band. Returns the slabs' loop and the inner loop."""
     *_, block, row, col, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
-    tail = loops.extent(sch, col) % tiling.tile.pixels
+    width = loops.extent(sch, col)
     slab, chunk = sch.split(chunk, [tiling.slabs, None])
     col, pixel = sch.split(col, [None, tiling.tile.pixels])
     tile, reduction = (pixel, block, lane), [chunk, tap_y, tap_x, within]
@@ -191,7 +198,7 @@ def _sum_in_slabs(
     step = tiles.schedule_tile(
         sch, microkernel(cpu), sch.get_sblock(sums), tile, reduction, start=slab
     )
-    hints.peel(sch, col, last=int(tail > 0))
+    hints.peel_tail(sch, col, width, tiling.tile.pixels)
     return slab, step
 
 

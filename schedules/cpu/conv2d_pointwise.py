@@ -16,13 +16,16 @@ from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import conv2d_direct as direct
-from tvm_ext.schedules.cpu import direct_tiling, tiles
+from tvm_ext.schedules.cpu import direct_tiling, loops, tiles
 from tvm_ext.schedules.cpu.direct_tiling import DirectTiling
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Conv2D, GatedConv2D
 
 VERSION = 1
+
+_BANDS_PER_CORE = 8
 
 
 def applies(cpu: Cpu, conv: Conv2D) -> bool:
@@ -53,7 +56,7 @@ def _ranked(cpu: Cpu, conv: Conv2D) -> list[tuple[int, DirectTiling]]:
 
 def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, DirectTiling]:
     """Define the knobs. Returns the convolution in rows of the chosen length, and its tiling."""
-    ranked = _ranked(cfg.hardware, conv)
+    ranked = _ranked(cfg.hardware, typical(conv))
     tile = Tile(
         *cfg.define_knob("tile", list(dict.fromkeys(tiling.tile for _, tiling in ranked))[:12])
     )
@@ -65,6 +68,11 @@ def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, DirectTiling]:
         cfg, microkernel(cfg.hardware), direct_tiling.pixels_per_weight(conv)
     )
     tile = Tile(min(tile.pixels, length), tile.blocks)
+    if is_open(pixels := math.prod(conv.out_shape[2:])):
+        # No length divides every image, so it is one row, in enough bands to share them evenly.
+        most = min(length, typical(pixels) * parts // (_BANDS_PER_CORE * cfg.hardware.cores))
+        band = max(most // tile.pixels, 1) * tile.pixels
+        return _in_rows(conv, pixels), DirectTiling(tile, 1, parts, prefetch, band_pixels=band)
     return _in_rows(conv, length), DirectTiling(tile, 1, parts, prefetch)
 
 
@@ -89,6 +97,7 @@ def compute(cfg: Config, conv: Conv2D, data: te.Tensor, *others: te.Tensor) -> t
         return layouts.reshaped(tensor, (*tensor.shape[:2], *cut.shape[2:], tensor.shape[4]))
 
     def sample(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
+        col = te.min(col, cut.shape[3] - 1) if tiling.band_pixels else col
         pixel, width = row * cut.shape[3] + col, conv.out_shape[3]
         y, x = pixel // width * conv.strides[0], pixel % width * conv.strides[1]
         value = pixels[image, block, row, col, lane] if is_dense else data[image, block, y, x, lane]
@@ -97,7 +106,8 @@ def compute(cfg: Config, conv: Conv2D, data: te.Tensor, *others: te.Tensor) -> t
     is_dense = conv.strides == (1, 1)
     source = pixels = recut(data) if is_dense else data
     if _copies(conv):
-        source = te.compute((*data.shape[:2], *cut.shape[2:], data.shape[4]), sample, "sampled")
+        size = cut.shape[2], loops.whole_tiles(cut.shape[3], 1)
+        source = te.compute((*data.shape[:2], *size, data.shape[4]), sample, "sampled")
     return direct.compute_for(cfg.hardware, cut, tiling, source, *map(recut, rest))
 
 

@@ -6,6 +6,7 @@ then interleaved. By spreading: zeros go between the input's pixels, which costs
 arithmetic but suits any grouping.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -140,6 +141,6 @@ def schedule_spread(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
 
 def _schedule_copy(sch: s_tir.Schedule, name: str) -> None:
     *outer, col, lane = sch.get_loops(name)
-    vectors = int(np.prod([loops.extent(sch, loop) for loop in (*outer, col)]))
+    vectors = math.prod(loops.planned(sch, loop) for loop in (*outer, col))
     loops.spread(sch, outer, 2 * vectors)
     sch.vectorize(lane)

@@ -18,11 +18,12 @@ from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import BLOCKED, physical_shape
 from tvm_ext.kernels.lowering import hints
-from tvm_ext.schedules.cpu import direct_tiling, loops, padding, tiles
+from tvm_ext.schedules.cpu import direct_tiling, loops, padding, planning, tiles
 from tvm_ext.schedules.cpu.tiles import FAR_COST, ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.schedules.winograd import Transform, pick
+from tvm_ext.support.sizes import is_open, typical, whole
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
@@ -92,6 +93,12 @@ class Winograd:
     @functools.lru_cache(maxsize=256)  # noqa: B019  (the templates live as long as the process)
     def ranked(self, cpu: Cpu, conv: Conv2D) -> list[tuple[float, PatchTiling]]:
         """Tilings with their costs, the cheapest first."""
+        if is_open(conv):
+            scored = [
+                (planning.expected(conv, functools.partial(self.cost, cpu, tiling=tiling)), tiling)
+                for _, tiling in self.ranked(cpu, typical(conv))
+            ]
+            return sorted(scored, key=lambda pair: pair[0])
         blocks = ceil_div(conv.out_channels, cpu.lanes)
         heights, widths = (
             sorted({ceil_div(tiles_across, cuts) for cuts in range(1, tiles_across + 1)})
@@ -112,9 +119,9 @@ class Winograd:
     def choose(self, cfg: Config, conv: Conv2D) -> PatchTiling:
         """Define the knobs, and return the tiling that they describe."""
         tilings = [tiling for _, tiling in self.ranked(cfg.hardware, conv)]
-        patch = cfg.define_knob(
-            "patch", list(dict.fromkeys(tiling.patch for tiling in tilings))[:12]
-        )
+        areas = list(dict.fromkeys(tiling.patch for tiling in tilings))
+        # A record for the typical size may hold any that is among the best for that size alone.
+        patch = cfg.define_knob("patch", areas if is_open(conv) else areas[:12])
         default = next(tiling for tiling in tilings if tiling.patch == patch)
         shapes = list(dict.fromkeys(tiling.tile for tiling in tilings))
         tile = Tile(*cfg.define_knob("tile", shapes, default.tile))
@@ -124,7 +131,7 @@ class Winograd:
         weight_bytes = (
             self.transform.size**2 * conv.in_channels * blocks * cfg.hardware.vector_bytes
         )
-        patches = conv.shape[0] * math.prod(self._grid(conv, patch))
+        patches = typical(conv.shape[0] * math.prod(self._grid(conv, patch)))
         # Weights that L2 cannot keep are fetched again for every patch.
         uses = count if weight_bytes / parts > cfg.hardware.l2 / 2 else count * patches
         prefetch = tiles.define_prefetch(cfg, microkernel(cfg.hardware), uses)
@@ -172,7 +179,7 @@ class Winograd:
     def _multiply(
         self, cpu: Cpu, conv: Conv2D, tile: Tile, spectrum: te.Tensor, weight: te.Tensor
     ) -> te.Tensor:
-        *patches, size, _, _, count, lanes = map(int, spectrum.shape)
+        *patches, size, _, _, count, lanes = map(whole, spectrum.shape)
         chunk_size = tiles.channel_chunk(cpu, conv.in_channels)
         chunk = te.reduce_axis((0, conv.in_channels // chunk_size), "chunk")
         within = te.reduce_axis((0, chunk_size), "within")
@@ -205,7 +212,7 @@ class Winograd:
             column = [products[n, ty // rows, tx // cols, k, at, x, t, lane] for at in range(size)]
             return pick(y, transform.of_products(column))
 
-        batch, patch_rows, patch_cols, blocks = map(int, products.shape[:4])
+        batch, patch_rows, patch_cols, blocks = map(whole, products.shape[:4])
         shape = (batch, blocks, patch_rows * rows, patch_cols * cols, side, size, lanes)
         half = te.compute(shape, down, "output_columns")
 
@@ -228,7 +235,9 @@ class Winograd:
         patch_row, tile_row, y = sch.split(row, [None, rows, side])
         patch_col, tile_col, x = sch.split(col, [None, cols, side])
         sch.reorder(part, image, patch_row, patch_col, panel, block, tile_row, tile_col, y, x, lane)
-        task = loops.spread(sch, [part, image, patch_row, patch_col], conv.flops / 4 / cpu.lanes)
+        task = loops.spread(
+            sch, [part, image, patch_row, patch_col], loops.planned_work(conv.flops) / 4 / cpu.lanes
+        )
         _unroll_vectors(sch, x, lane)
 
         *_, y, x, lane = loops.place(sch, "output_columns", tile_col)
@@ -257,7 +266,7 @@ class Winograd:
         )
         if tiling.prefetch:
             hints.prefetch(sch, hints.WEIGHTS, position, step)
-        hints.peel(sch, group, last=int(rows * cols % tile.pixels > 0))
+        hints.peel_tail(sch, group, rows * cols, tile.pixels)
 
 
 def _unroll_vectors(sch: s_tir.Schedule, loop: LoopRV, lane: LoopRV) -> None:

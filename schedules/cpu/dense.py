@@ -13,6 +13,7 @@ from tvm_ext.schedules.cpu import loops, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Dense
 from tvm_ext.workloads.epilogue import TENSOR_STEPS
 
@@ -28,7 +29,9 @@ def choose(cfg: Config, dense: Dense) -> Tile:
     cpu = cfg.hardware
     # Each core needs a panel of its own.
     blocks = ceil_div(dense.out_channels, cpu.lanes * cpu.cores)
-    return Tile(*cfg.define_knob("tile", tiles.candidates(microkernel(cpu), _rows(dense), blocks)))
+    return Tile(
+        *cfg.define_knob("tile", tiles.candidates(microkernel(cpu), typical(_rows(dense)), blocks))
+    )
 
 
 def pack(cfg: Config, dense: Dense, weight: np.ndarray) -> np.ndarray:
@@ -54,7 +57,7 @@ def compute(
         factor = weight[block // tile.blocks, depth, block % tile.blocks, lane]
         return te.sum(matrix[te.min(row, rows - 1), depth] * factor, axis=depth)
 
-    whole_tiles = ceil_div(rows, tile.pixels) * tile.pixels
+    whole_tiles = loops.whole_tiles(rows, tile.pixels)
     sums = te.compute((whole_tiles, int(weight.shape[0]) * tile.blocks, lanes), product, "dense")
 
     def finish(row: Expr, channel: Expr) -> Expr:
@@ -72,12 +75,12 @@ def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
     group, pixel = sch.split(row, [None, tile.pixels])
     sch.reorder(panel, group, pixel, block, lane)
     # A single row is bound by memory, so count what the weights cost to fetch.
-    work = max(rows, tiles.FAR_COST) * math.prod(dense.weight_shape) / cpu.lanes
-    if loops.extent(sch, panel) < cpu.cores and rows % tile.pixels == 0:
+    work = max(loops.planned_work(rows), tiles.FAR_COST) * math.prod(dense.weight_shape) / cpu.lanes
+    if loops.extent(sch, panel) < cpu.cores and (is_open(rows) or rows % tile.pixels == 0):
         group = loops.spread(sch, [panel, group], work)
     else:
         loops.spread(sch, [panel], work)
-        hints.peel(sch, group, last=int(rows % tile.pixels > 0))
+    hints.peel_tail(sch, group, rows, tile.pixels)
     sch.vectorize(lane)
     # Only a whole panel is stored from registers; a partial one goes lane by lane.
     if dense.out_channels % cpu.lanes == 0:

@@ -1,14 +1,16 @@
 """How a direct convolution is cut into tasks and tiles, and what each way should cost."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
 from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels.config import Config
-from tvm_ext.schedules.cpu import loops, padding, tiles
+from tvm_ext.schedules.cpu import loops, padding, planning, tiles
 from tvm_ext.schedules.cpu.tiles import FAR_COST, ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Conv2D
 
 #: Starting a task or a panel: its address arithmetic and its first cache misses.
@@ -25,6 +27,8 @@ class DirectTiling:
     prefetch: bool = False
     #: The pieces of a panel's reduction. Between them, a band's sums wait in memory.
     slabs: int = 1
+    #: If the image is one row of open length, the pixels of a band.
+    band_pixels: int = 0
 
 
 def out_blocks(cpu: Cpu, conv: Conv2D) -> int:
@@ -63,7 +67,7 @@ def cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
     depth = math.prod(conv.weight_shape[1:])
     panels = ceil_div(out_blocks(cpu, conv), tiling.tile.blocks) // tiling.parts
     blocks = panels * tiling.tile.blocks
-    waves = loops.waves(batch * height // tiling.band_rows * tiling.parts, cpu)
+    waves = loops.waves(batch * ceil_div(height, tiling.band_rows) * tiling.parts, cpu)
     arithmetic = (
         tiling.band_rows * depth * tiles.row_cost(microkernel(cpu), tiling.tile, width, blocks)
     )
@@ -85,15 +89,21 @@ def cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
     return tiles.with_weights(microkernel(cpu), work, own_parts * depth * blocks)
 
 
+def expected_cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
+    return planning.expected(conv, lambda each: cost(cpu, each, tiling))
+
+
+@functools.lru_cache(maxsize=1024)
 def best_tiling(cpu: Cpu, conv: Conv2D, tile_choices: tuple[Tile, ...] = ()) -> DirectTiling:
     """The tiling that `cost` likes best."""
+    usual = typical(conv)
     tilings = [
         DirectTiling(tile, rows, parts)
-        for tile in tile_choices or tile_candidates(cpu, conv)
-        for rows in tiles.divisors(conv.out_shape[2])
+        for tile in tile_choices or tile_candidates(cpu, usual)
+        for rows in tiles.divisors(usual.out_shape[2])
         for parts in tiles.divisors(ceil_div(out_blocks(cpu, conv), tile.blocks))
     ]
-    return min(tilings, key=lambda tiling: cost(cpu, conv, tiling))
+    return min(tilings, key=lambda tiling: expected_cost(cpu, conv, tiling))
 
 
 def define_parts(cfg: Config, blocks: int, tile: Tile, default: int) -> int:
@@ -104,21 +114,21 @@ def define_parts(cfg: Config, blocks: int, tile: Tile, default: int) -> int:
 
 def pixels_per_weight(conv: Conv2D) -> int:
     """How often each weight is used."""
-    return conv.out_shape[0] * math.prod(conv.out_shape[2:])
+    return typical(conv.out_shape[0] * math.prod(conv.out_shape[2:]))
 
 
 def choose(cfg: Config, conv: Conv2D) -> DirectTiling:
     """Define the knobs, and return the tiling that they describe."""
-    cpu = cfg.hardware
+    cpu, usual = cfg.hardware, typical(conv)
     if "parts" in cfg.knobs:
         default = DirectTiling(cfg["tile"].val, cfg["band_rows"].val, cfg["parts"].val)
     else:
-        tile = cfg.define_knob("tile", tile_candidates(cpu, conv), best_tiling(cpu, conv).tile)
+        tile = cfg.define_knob("tile", tile_candidates(cpu, usual), best_tiling(cpu, conv).tile)
         default = best_tiling(cpu, conv, (Tile(*tile),))
-    rows = cfg.define_knob("band_rows", tiles.divisors(conv.out_shape[2]), default.band_rows)
+    rows = cfg.define_knob("band_rows", tiles.divisors(usual.out_shape[2]), default.band_rows)
     parts = define_parts(
         cfg, out_blocks(cpu, conv), default.tile, min(default.parts, 4 * cpu.cores)
     )
     prefetch = tiles.define_prefetch(cfg, microkernel(cpu), pixels_per_weight(conv))
     tiling = DirectTiling(default.tile, rows, parts, prefetch)
-    return replace(tiling, slabs=_slabs(cpu, conv, tiling))
+    return replace(tiling, slabs=_slabs(cpu, usual, tiling))

@@ -14,6 +14,7 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering.tir import find, uses
 from tvm_ext.schedules import inlining
 from tvm_ext.schedules.cpu import loops
+from tvm_ext.support import sizes
 from tvm_ext.support.relax_utils import op_name
 
 _MAX_UNROLL = 96
@@ -30,7 +31,13 @@ def is_schedulable(func: tirx.PrimFunc) -> bool:
 
     def note(loop: tirx.For) -> None:
         untouched = loop.kind == tirx.ForKind.SERIAL and not loop.annotations
-        plain.append(untouched and isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 0)
+        is_fixed = isinstance(loop.extent, tirx.IntImm)
+        plain.append(untouched and (loop.extent.value > 0 if is_fixed else is_named(loop.extent)))
+
+    def is_named(extent: tirx.Expr) -> bool:
+        return sizes.current.get() is not None and not any(uses(extent, x.loop_var) for x in nest)
+
+    nest = find(func.body, tirx.For)
 
     def note_bindings(realize: s_tir.SBlockRealize) -> None:
         plain.extend(isinstance(value, tirx.Var | tirx.IntImm) for value in realize.iter_values)
@@ -52,7 +59,7 @@ def _kinds(sch: s_tir.Schedule, block: SBlockRV) -> list[int]:
 
 
 def _size(sch: s_tir.Schedule, block: SBlockRV) -> int:
-    return math.prod(loops.extent(sch, loop) for loop in sch.get_loops(block))
+    return math.prod(loops.planned(sch, loop) for loop in sch.get_loops(block))
 
 
 def _worth_inlining(sch: s_tir.Schedule, block: SBlockRV) -> bool:
@@ -75,13 +82,13 @@ def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV) -> None:
     reduction = [
         loop for loop, kind in zip(own, kinds, strict=True) if kind != tirx.IterVar.DataPar
     ]
-    long = [loop for loop in spatial if loops.extent(sch, loop) > 1]
+    long = [loop for loop in spatial if loops.planned(sch, loop) > 1]
     if not long:
         return
-    units = [loop for loop in spatial if loops.extent(sch, loop) == 1]
+    units = [loop for loop in spatial if loops.planned(sch, loop) == 1]
     *outer, last = long
     width, run_lanes = _innermost(sch, cpu, block, last)
-    if len(spatial) == 5 and loops.extent(sch, spatial[4]) == cpu.lanes and len(outer) > 1:
+    if len(spatial) == 5 and loops.planned(sch, spatial[4]) == cpu.lanes and len(outer) > 1:
         outer = _rows_first(sch, cpu, outer, row=spatial[2])
     vectors, lane = sch.split(last, [None, width])
     sch.reorder(*units, *outer, vectors, *reduction, lane)
@@ -96,14 +103,17 @@ def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV) -> None:
 
 
 def _shares_evenly(sch: s_tir.Schedule, cpu: Cpu, fused: list[LoopRV]) -> bool:
-    tasks = math.prod(loops.extent(sch, loop) for loop in fused)
+    tasks = math.prod(loops.extent(sch, loop) for loop in fused if not loops.is_open(sch, loop))
+    # An open batch is often 1. An open axis after it is long whenever threads matter.
+    if any(loops.is_open(sch, loop) for loop in fused[1:]):
+        return True
     return tasks % cpu.cores == 0 or tasks >= 8 * cpu.cores
 
 
 def _rows_first(sch: s_tir.Schedule, cpu: Cpu, outer: list[LoopRV], row: LoopRV) -> list[LoopRV]:
     """Convolutions give each core a stretch of rows; keeping to it finds them in its L2."""
     found = [row.same_as(loop) for loop in outer]
-    if loops.extent(sch, row) % cpu.cores or not any(found):
+    if loops.is_open(sch, row) or loops.extent(sch, row) % cpu.cores or not any(found):
         return outer
     stretch, rest = sch.split(row, [cpu.cores, None])
     at = found.index(True)
@@ -114,7 +124,7 @@ def _innermost(
     sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV, loop: LoopRV
 ) -> tuple[int, Callable[[LoopRV], None]]:
     """How many iterations of the last long loop run as one, and the primitive that does it."""
-    stmt, length = sch.get(block), loops.extent(sch, loop)
+    stmt, length = sch.get(block), loops.planned(sch, loop)
     dtypes = _VECTOR_DTYPES | ({"float16"} if "fullfp16" in cpu.features else set())
     if len(stmt.writes) != 1 or str(stmt.writes[0].source.ty.dtype) not in dtypes:
         return 1, sch.unroll
@@ -124,10 +134,14 @@ def _innermost(
     if set(_kinds(sch, block)) == {tirx.IterVar.DataPar} and all(map(_is_branch, calls)):
         # In a shuffle of data, unrolling turns branches and remainders into constants, and LLVM
         # then makes vectors of the loads and stores that are adjacent.
-        var = [axis.var for axis in stmt.iter_vars if int(axis.dom.extent) > 1][-1]
+        var = [axis.var for axis in stmt.iter_vars if getattr(axis.dom.extent, "value", 0) != 1][-1]
         remainders = [each for each in find(stmt.body, tirx.FloorMod) if each.a.same_as(var)]
         period = math.lcm(*(getattr(each.b, "value", 1) for each in remainders))
-        if length <= _MAX_UNROLL and any(uses(call.args[0], var) for call in calls):
+        if (
+            length <= _MAX_UNROLL
+            and not loops.is_open(sch, loop)
+            and any(uses(call.args[0], var) for call in calls)
+        ):
             return length, sch.unroll
         if 1 < period < cpu.lanes and length % period == 0:
             return period, sch.unroll

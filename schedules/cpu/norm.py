@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
-from tvm_ext.schedules.cpu import written
+from tvm_ext.schedules.cpu import loops, written
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
 from tvm_ext.workloads import Norm
@@ -32,7 +32,7 @@ def compute(cfg: Config, norm: Norm, data: te.Tensor, *operands: te.Tensor) -> t
 
     def write(code: Code, *refs: Ref) -> None:
         parts, rest = refs[: len(norm.inputs)], refs[len(norm.inputs) :]
-        with written.spread(code, rows, rows * length / lanes * _COST) as row:
+        with written.spread(code, rows, loops.planned_work(rows) * length / lanes * _COST) as row:
 
             def value(first: Index, lane: Index) -> tirx.Expr:
                 """`first` begins a vector."""

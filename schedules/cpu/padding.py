@@ -8,6 +8,7 @@ from tvm.tirx import Expr
 
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops
+from tvm_ext.support.sizes import at_most, is_open, larger
 from tvm_ext.workloads import Conv2D
 
 
@@ -18,13 +19,22 @@ def span(conv: Conv2D, axis: int) -> int:
 
 def is_needed(conv: Conv2D) -> bool:
     """Whether any window leaves the input or starts inside it."""
-    return any(conv.padding[axis] or span(conv, axis) > conv.shape[2 + axis] for axis in (0, 1))
+    return any(conv.padding[:2]) or not all(map(_stays_inside, (conv, conv), (0, 1)))
 
 
-def bordered(conv: Conv2D, row: Expr, col: Expr, read: Callable[[Expr, Expr], Expr]) -> Expr:
-    """`read(y, x)` at a position of the padded input, or zero in the border."""
+def _stays_inside(conv: Conv2D, axis: int) -> bool:
+    return at_most(conv.padding[2 + axis], 0) or at_most(span(conv, axis), conv.shape[2 + axis])
+
+
+def bordered(
+    conv: Conv2D, row: Expr, col: Expr, read: Callable[[Expr, Expr], Expr], columns: bool = True
+) -> Expr:
+    """`read(y, x)` at a position of the padded input, or zero in the border.
+
+    Without `columns`, the border is only above and below.
+    """
     y, x = row - conv.padding[0], col - conv.padding[1]
-    inside = tirx.all(y >= 0, y < conv.shape[2], x >= 0, x < conv.shape[3])
+    inside = tirx.all(y >= 0, y < conv.shape[2], *[x >= 0, x < conv.shape[3]] * columns)
     return tirx.if_then_else(inside, read(y, x), tirx.const(0, "float32"))
 
 
@@ -33,8 +43,11 @@ def padded(conv: Conv2D, data: te.Tensor) -> te.Tensor:
     if not is_needed(conv):
         return data
 
+    # TVM drops a needless test only on a fixed width.
+    columns = not is_open(conv.shape[3]) or conv.padding[1] != 0 or not _stays_inside(conv, 1)
+
     def element(batch: Expr, channel: Expr, row: Expr, col: Expr, *lane: Expr) -> Expr:
-        return bordered(conv, row, col, lambda y, x: data(batch, channel, y, x, *lane))
+        return bordered(conv, row, col, lambda y, x: data(batch, channel, y, x, *lane), columns)
 
     shape = (*data.shape[:2], span(conv, 0), span(conv, 1), *data.shape[4:])
     return te.compute(shape, element, name="padded")
@@ -45,7 +58,7 @@ def schedule(sch: s_tir.Schedule, conv: Conv2D, task: LoopRV) -> None:
     if is_needed(conv):
         _, _, _, col, *lane = loops.place(sch, "padded", task)
         right = loops.extent(sch, col) - conv.padding[1] - conv.shape[3]
-        hints.peel(sch, col, first=max(conv.padding[1], 0), last=max(right, 0))
+        hints.peel(sch, col, first=max(conv.padding[1], 0), last=larger(right, 0))
         # LLVM turns the rows of a plain input into vector copies by itself.
         if lane:
             sch.vectorize(lane[0])

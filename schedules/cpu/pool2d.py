@@ -12,6 +12,7 @@ from tvm.tirx import Expr
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops
+from tvm_ext.support.sizes import at_most, larger
 from tvm_ext.workloads import Pool2D
 
 VERSION = 1
@@ -30,17 +31,27 @@ def _reads(pool: Pool2D, axis: int) -> tuple[int, int]:
     )
 
 
+def _ends_within(pool: Pool2D, axis: int, margin: int) -> bool:
+    """Whether the windows are those that fit the padding, and that ends within `margin`."""
+    before, after = pool.padding[axis], pool.padding[2 + axis]
+    room = pool.shape[2 + axis] + before + after - (pool.kernel[axis] - 1) * pool.dilation[axis] - 1
+    return pool.out_size[axis] == room // pool.strides[axis] + 1 and at_most(after, margin)
+
+
 def _may_clamp(pool: Pool2D, axis: int) -> bool:
     """Whether a tap in the border may read the edge instead, which its window holds anyway."""
     last_start = _position(pool, axis, pool.out_size[axis] - 1, 0)
-    overlaps = pool.padding[axis] < pool.kernel[axis] and last_start < pool.shape[2 + axis]
+    overlaps = at_most(pool.padding[axis] + 1, pool.kernel[axis]) and (
+        at_most(last_start + 1, pool.shape[2 + axis])
+        or _ends_within(pool, axis, pool.kernel[axis] - 1)
+    )
     return pool.kind == "max" and pool.dilation[axis] == 1 and overlaps
 
 
 def _tap(pool: Pool2D, axis: int, at: Expr, read: Callable[[Expr], Expr]) -> Expr:
     """`read(at)`, or in the border a value that does not change the result."""
     size, (first, last) = pool.shape[2 + axis], _reads(pool, axis)
-    if first >= 0 and last < size:
+    if first >= 0 and (at_most(last + 1, size) or _ends_within(pool, axis, 0)):
         return read(at)
     if _may_clamp(pool, axis):
         return read(te.max(te.min(at, size - 1), 0))
@@ -94,10 +105,13 @@ def compute(cfg: Config, pool: Pool2D, data: te.Tensor) -> te.Tensor:
 def schedule(cfg: Config, pool: Pool2D, sch: s_tir.Schedule) -> None:
     """Output rows across the cores; a row's columns stay in L1."""
     image, block, row, col, lane = sch.get_loops("out")
-    stretch, row = sch.split(row, [math.gcd(pool.out_size[0], cfg.hardware.cores), None])
-    sch.reorder(image, stretch, block, row)
+    tasks = [row, block]
+    if not loops.is_open(sch, row):
+        stretch, row = sch.split(row, [math.gcd(pool.out_size[0], cfg.hardware.cores), None])
+        tasks = [stretch, block, row]
+    sch.reorder(image, *tasks)
     work = 2 * math.prod(pool.shape) + math.prod(pool.out_shape) * sum(pool.kernel)
-    task = loops.spread(sch, [image, stretch, block, row], work / cfg.hardware.lanes)
+    task = loops.spread(sch, [image, *tasks], loops.planned_work(work) / cfg.hardware.lanes)
     sch.vectorize(lane)
     placed = {"window": loops.place(sch, "window", col)}
     placed["columns"] = loops.place(sch, "columns", task)
@@ -105,8 +119,8 @@ def schedule(cfg: Config, pool: Pool2D, sch: s_tir.Schedule) -> None:
         sch.reorder(tap, lane)
         sch.vectorize(lane)
         sch.decompose_reduction(name, tap)
-        if loops.extent(sch, tap) <= _MAX_UNROLL:
+        if loops.planned(sch, tap) <= _MAX_UNROLL:
             sch.unroll(tap)
     first, last = _reads(pool, 1)
-    overhang = (max(-first, 0), max(last + 1 - pool.shape[3], 0))
+    overhang = (max(-first, 0), larger(last + 1 - pool.shape[3], 0))
     hints.peel(sch, col, *(-(-amount // pool.strides[1]) for amount in overhang))

@@ -1,7 +1,5 @@
 """A relu that nothing could absorb. Its layout does not matter, so it runs over a flat array."""
 
-import math
-
 from tvm import s_tir, te
 
 from tvm_ext.kernels import epilogue, layouts
@@ -14,7 +12,7 @@ VERSION = 1
 
 def compute(cfg: Config, relu: Relu, data: te.Tensor) -> te.Tensor:
     """The stage "out"."""
-    flat = layouts.reshaped(data, (math.prod(map(int, data.shape)),))
+    flat = layouts.flat(data)
     return te.compute(flat.shape, lambda index: epilogue.relu(flat[index]), "out")
 
 
@@ -22,4 +20,4 @@ def schedule(cfg: Config, relu: Relu, sch: s_tir.Schedule) -> None:
     """Each core takes one stretch of vectors."""
     (index,) = sch.get_loops("out")
     vector = loops.vectorize(sch, cfg.hardware, index)
-    loops.spread(sch, [vector], 2 * loops.extent(sch, vector))
+    loops.spread(sch, [vector], 2 * loops.planned_work(loops.extent(sch, vector)))

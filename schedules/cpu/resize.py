@@ -16,13 +16,18 @@ from tvm.tirx import Expr
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.ops import resize as portable
+from tvm_ext.ops import resize_taps
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.winograd import pick
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Resize
 
 VERSION = 1
 
 _MAX_PERIOD = 8
+#: With these, float32 holds each coordinate exactly, so the taps of one size tell those of all.
+_EXACT_SCALES = (2, 4, 8)
+_SIZELESS_MODES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn")
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,18 @@ class _Period:
 def _split(resize: Resize) -> tuple[Resize, _Period | None]:
     """The resize of the other axes, and the period of the last, if it has one."""
     last, size = len(resize.shape) - 1, resize.shape[-1]
-    scale, rest = divmod(resize.out_shape[-1], size)
-    if rest or not 2 <= scale <= _MAX_PERIOD or size < 8:
+    scale, sample = resize.out_shape[-1] // size, resize
+    if is_open(scale) or scale * size != resize.out_shape[-1]:
+        return resize, None
+    if is_open(size) and scale in _EXACT_SCALES and resize.coordinate_mode in _SIZELESS_MODES:
+        shapes = (*resize.shape[:-1], 16), (*resize.out_shape[:-1], 16 * scale)
+        sample = replace(resize, shape=shapes[0], out_shape=shapes[1])
+    if is_open(count := sample.shape[-1]) or not 2 <= scale <= _MAX_PERIOD or count < 8:
         return resize, None
     others = replace(
         resize, out_shape=(*resize.out_shape[:-1], size), scales=(*resize.scales[:-1], 1.0)
     )
-    taps = resize.taps(last)
+    taps, size = sample.taps(last), count
     index, weight = (table.reshape(size, scale, -1) for table in (taps.index, taps.weight))
     offsets = index[size // 2] - size // 2
     repeated = np.clip(np.arange(size)[:, None, None] + offsets, 0, size - 1)
@@ -87,8 +97,9 @@ def compute(cfg: Config, resize: Resize, data: te.Tensor, *taps: te.Tensor) -> t
 def schedule(cfg: Config, resize: Resize, sch: s_tir.Schedule) -> None:
     """Output rows across the cores."""
     cpu, (_, period) = cfg.hardware, _split(resize)
-    *earlier, out = sch.get_child_blocks(sch.get_sblock("root"))
-    work = 2 * math.prod(resize.out_shape) / cpu.lanes
+    stages = sch.get_child_blocks(sch.get_sblock("root"))
+    *earlier, out = (x for x in stages if not sch.get(x).name_hint.startswith(resize_taps.STAGE))
+    work = 2 * loops.planned_work(math.prod(resize.out_shape)) / cpu.lanes
     if resize.mode == "nearest":
         for stage in earlier:
             sch.compute_inline(stage)

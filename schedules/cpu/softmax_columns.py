@@ -11,6 +11,7 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering.vector_math import exp_up_to_one
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.cpu.softmax_rows import EXP_COST
+from tvm_ext.support.sizes import at_most, capped, typical
 from tvm_ext.workloads import Softmax
 
 VERSION = 1
@@ -33,12 +34,12 @@ def _sizes(softmax: Softmax) -> tuple[int, int, int]:
 
 def choose(cfg: Config, softmax: Softmax) -> int:
     """Define the knob, and return the columns of a strip."""
-    cpu, (slabs, length, columns) = cfg.hardware, _sizes(softmax)
+    cpu, (slabs, length, columns) = cfg.hardware, typical(_sizes(softmax))
     # Wide strips read long runs of memory; their exponentials should stay in L1.
     room = min(cpu.l1 / 2 / (length * FLOAT_BYTES), slabs * columns / (2 * cpu.cores))
     widths = [cpu.lanes * 2**power for power in range(6)]
     default = max((width for width in widths if width <= room), default=cpu.lanes)
-    return min(cfg.define_knob("strip", widths, default), columns)
+    return capped(cfg.define_knob("strip", widths, default), _sizes(softmax)[2])
 
 
 def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
@@ -57,7 +58,7 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     )
     term = te.reduce_axis((0, length), "term")
     # The logarithm of a sum just above one depends on digits that float32 would round away.
-    wide = "float64" if softmax.log or length > _LONG_AXIS else "float32"
+    wide = "float64" if softmax.log or not at_most(length, _LONG_AXIS) else "float32"
     total = te.compute(top.shape, lambda s, c: te.sum(exps[s, term, c].astype(wide), term), "sum")
 
     def finish_sum(slab: Expr, column: Expr) -> Expr:
@@ -82,7 +83,9 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     index, column = (last, middle) if _is_rows(softmax) else (middle, last)
     strip, column = sch.split(column, [None, choose(cfg, softmax)])
     sch.reorder(slab, strip, index, column)
-    task = loops.spread(sch, [slab, strip], math.prod(softmax.shape) / cpu.lanes * EXP_COST)
+    task = loops.spread(
+        sch, [slab, strip], loops.planned_work(math.prod(softmax.shape)) / cpu.lanes * EXP_COST
+    )
     stages = ("factor", "sum", "exp", "max", "values")
     placed = {name: loops.place(sch, name, task) for name in stages}
     loops.vectorize(sch, cpu, column)

@@ -13,12 +13,15 @@ from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.vector_math import exp_up_to_one
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Softmax
 
 VERSION = 1
 
 #: A long row is summed in runs of this many vectors, which bounds the rounding error.
 _RUN = 128
+#: Runs are whole, so those of a row of open length are short.
+_OPEN_RUN = 4
 #: One exp, in vector operations.
 EXP_COST = 16
 
@@ -26,23 +29,26 @@ EXP_COST = 16
 def applies(cpu: Cpu, softmax: Softmax) -> bool:
     """Whether the axis is contiguous and fills a vector."""
     inner = math.prod(softmax.shape[softmax.axis + 1 :])
-    return inner == 1 and softmax.shape[softmax.axis] >= cpu.lanes
+    return inner == 1 and typical(softmax.shape[softmax.axis]) >= cpu.lanes
 
 
 def choose(cfg: Config, softmax: Softmax) -> int:
     """Define the knob, and return the width of the running maximum and sum."""
     # Several vectors hide the latency of max and add, but lengthen the fold at the end.
-    lanes, length = cfg.hardware.lanes, softmax.shape[softmax.axis]
+    lanes, length = cfg.hardware.lanes, typical(softmax.shape[softmax.axis])
     return lanes * cfg.define_knob("vectors", (1, 2, 4), 2 if length >= 32 * lanes else 1)
 
 
 def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     """The maximum, the exponentials, their sum, and the result."""
     width, length = choose(cfg, softmax), softmax.shape[softmax.axis]
-    rows, steps = math.prod(softmax.shape) // length, ceil_div(length, width)
+    rows, steps = math.prod(softmax.shape[: softmax.axis]), ceil_div(length, width)
     matrix = layouts.reshaped(data, (rows, length))
-    runs = ceil_div(steps, _RUN)
-    run_steps = ceil_div(steps, runs)
+    if is_open(steps):
+        runs, run_steps = ceil_div(steps, _OPEN_RUN), _OPEN_RUN
+    else:
+        runs = ceil_div(steps, _RUN)
+        run_steps = ceil_div(steps, runs)
 
     def value(row: Expr, step: Expr, lane: Expr) -> Expr:
         return matrix[row, te.min(step * width + lane, length - 1)]
@@ -84,13 +90,15 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     row, index = sch.get_loops("out")
     _, lane = sch.split(index, [None, width])
     sch.vectorize(lane)
-    loops.spread(sch, [row], math.prod(softmax.shape) / cfg.hardware.lanes * EXP_COST)
+    count = math.prod(softmax.shape)
+    loops.spread(sch, [row], loops.planned_work(count) / cfg.hardware.lanes * EXP_COST)
     reductions = []
     for name in ("factor", "sum", "lane_sum", "run_sum", "exp", "max", "lane_max"):
         own = loops.place(sch, name, row)
         if name == "exp":
             sch.vectorize(own[-1])
-            if math.prod(softmax.shape) * FLOAT_BYTES > cfg.hardware.l2 * cfg.hardware.cores:
+            is_far = typical(count) * FLOAT_BYTES > cfg.hardware.l2 * cfg.hardware.cores
+            if is_far and not is_open(length):
                 # The other stages only wait for memory, so the next row comes during this one.
                 hints.prefetch(sch, hints.INPUT, row, own[-2])
             hints.peel(sch, own[-2], last=loops.extent(sch, own[-2]) - length // width)
@@ -101,4 +109,4 @@ def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
             reductions.append((name, step))
     for name, step in reductions:
         sch.decompose_reduction(name, step)
-    hints.peel(sch, reductions[-1][1], last=int(length % width > 0))
+    hints.peel_tail(sch, reductions[-1][1], length, width)

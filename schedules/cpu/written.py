@@ -21,7 +21,7 @@ def schedule(cfg: Config, workload: Workload, sch: s_tir.Schedule) -> None:
 
 def spread(code: Code, count: int, work: float) -> contextlib.AbstractContextManager[tirx.Var]:
     """A loop that the cores share, if `work` vector operations repay that."""
-    shared = work >= loops.MIN_PARALLEL_WORK and count > 1
+    shared = work >= loops.MIN_PARALLEL_WORK and count != 1
     return code.loop(count, tirx.ForKind.PARALLEL if shared else tirx.ForKind.SERIAL)
 
 

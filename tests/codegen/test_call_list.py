@@ -26,7 +26,7 @@ def test_tensors_that_are_live_together_never_overlap(seed):
         size = rng.choice([0, 1, 63, 64, 65, rng.randrange(10**5)])
         made.append(Place(Memory("arena", size), 0, size))
         calls.append(Call("kernel", [*rng.choices(made[-8:], k=2), made[-1]]))
-    total = call_list._share_arena(calls)
+    total = call_list._share_arena(calls)[0]
     for number in range(len(calls)):
         before, after = (
             {place.memory for call in part for place in call.arguments}

@@ -217,7 +217,7 @@ def test_parse_input_shapes():
 
 
 @pytest.mark.parametrize(
-    "text", ["", "x", "[1,2]", "x:[1,2", "x:[1,-2]", "x:[0]", "x:[a]", "x:[1] x:[2]", "x:[1] y"]
+    "text", ["", "x", "[1,2]", "x:[1,2", "x:[1,-2]", "x:[0]", "x:[a-1]", "x:[1] x:[2]", "x:[1] y"]
 )
 def test_bad_input_shapes_text(text):
     with pytest.raises(Error, match="--input-shapes"):

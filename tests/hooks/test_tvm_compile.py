@@ -131,15 +131,19 @@ def test_bare_llvm_is_portable_and_hints_once(fresh_notices):
         assert "relu_0" in tvm.compile(mod).as_text()
 
 
-def test_dynamic_shapes_take_tvms_path_and_explain_says_so():
+def test_symbolic_sizes_take_our_kernels():
     mod = module(
         lambda x: nn.softmax(nn.relu(conv(x, 3, 4)), 1), x=(tirx.Var("n", "int64"), 3, 5, 5)
     )
     model = tvm_ext.compile(mod)
-    assert "dynamic shape" in model.explain()
+    assert "conv2d.first_layer" in model.explain()
+    executable = tvm.compile(mod, tvm_ext.target("host"))
+    assert "conv2d_0" in executable.as_text()
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
     for batch in (1, 3):
         x = graphs.random(batch, 3, 5, 5)
-        assert_close(model.run(x), run_stock(mod, [x]))
+        assert_close(model.run(x), expected := run_stock(mod, [x]))
+        assert_close([main(tvm.runtime.tensor(x)).numpy()], expected)
 
 
 def test_other_dtypes_compile_and_explain_says_so():

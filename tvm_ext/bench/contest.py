@@ -23,7 +23,7 @@ class Contest:
     """The model and the settings that all contestants share."""
 
     source: str
-    shapes: Mapping[str, Sequence[int]] | None = None
+    shapes: Mapping[str, Sequence[int | str]] | None = None
     target: str | None = None
     threads: int | None = None
     winograd: bool = True

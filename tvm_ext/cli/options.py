@@ -166,7 +166,7 @@ def names_a_board(tracker: str | None, key: str | None) -> bool:
     return tracker is not None
 
 
-def shapes(text: str | None) -> dict[str, tuple[int, ...]] | None:
+def shapes(text: str | None) -> dict[str, tuple[int | str, ...]] | None:
     """The value of --input-shapes."""
     from tvm_ext.frontends import parse_input_shapes
 

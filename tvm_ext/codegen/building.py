@@ -15,7 +15,7 @@ from tvm_ext.native import pool
 from tvm_ext.runtime import vm
 from tvm_ext.runtime.deploy import STANDALONE_REMEDY
 from tvm_ext.runtime.model import Code, Run
-from tvm_ext.support import files, progress
+from tvm_ext.support import files, progress, size_rules
 from tvm_ext.support.errors import Error
 
 
@@ -27,10 +27,11 @@ def build(scheduled: Scheduled) -> Code:
     if not _can_be_apart(scheduled):
         return Whole(scheduled)
     if not scheduled.is_stock:
-        with blaming_tvm(), scheduled.target:
-            listed = call_list.of(scheduled.module, scheduled.manifest.target["shared_inputs"])
-        if listed:
-            return Flat(scheduled, listed)
+        with size_rules.within(scheduled.rules):
+            with blaming_tvm(), scheduled.target:
+                listed = call_list.of(scheduled.module, scheduled.manifest.target["shared_inputs"])
+            if listed:
+                return Flat(scheduled, listed)
     return Apart(scheduled)
 
 

@@ -1,6 +1,8 @@
 """A model as a flat list of kernel calls, whose tensors share one arena by their lifetimes."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -14,7 +16,16 @@ from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.kernels.lowering.tir import find
 from tvm_ext.passes import vm
 from tvm_ext.runtime.calls import aligned
-from tvm_ext.support.relax_utils import bindings, byte_count, is_static, op_name, size_in_bytes
+from tvm_ext.support import size_rules, sizes
+from tvm_ext.support.relax_utils import (
+    bindings,
+    byte_count,
+    is_static,
+    op_name,
+    size_in_bytes,
+    static_shape,
+)
+from tvm_ext.support.sizes import Size
 
 
 @dataclass(eq=False)
@@ -40,6 +51,16 @@ class Call(NamedTuple):
 
     kernel: str | None
     arguments: Sequence[Place]
+    #: The open sizes that the kernel takes after its tensors.
+    numbers: Sequence[Size] = ()
+
+
+#: Writes a size, or the start of a piece of the arena, in C.
+Number = Callable[[Size | Memory], str]
+
+
+def _fixed(wanted: Size | Memory) -> str:
+    return str(wanted.start if isinstance(wanted, Memory) else int(wanted))
 
 
 @dataclass
@@ -50,15 +71,25 @@ class CallList:
     #: By their offsets.
     weights: dict[int, tvm.runtime.Tensor] = field(default_factory=dict)
     weight_bytes: int = 0
+    #: With open sizes, this and the starts in the arena are those at the typical values.
     arena_bytes: int = 0
+    #: The pieces of the arena from the bottom up, each with those that must lie below it.
+    stacking: dict[Memory, list[Memory]] = field(default_factory=dict)
+    #: Of each scratch buffer of open size.
+    scratch_elements: list[Size] = field(default_factory=list)
 
-    def add_scratch(self, sizes: Mapping[str, int]) -> None:
-        """Give each call a last argument: as many bytes of its own as its kernel has in `sizes`."""
+    def add_scratch(self, scratch: Mapping[str, int]) -> None:
+        """Give each call a last tensor: as many bytes of its own as its kernel has in `scratch`."""
         self.calls = [
-            Call(kernel, [*arguments, _whole("arena", sizes[kernel])] if kernel else arguments)
-            for kernel, arguments in self.calls
+            x._replace(arguments=[*x.arguments, _whole("arena", scratch[x.kernel])])
+            if x.kernel
+            else x
+            for x in self.calls
         ]
-        self.arena_bytes = _share_arena(self.calls)
+        self.share_arena()
+
+    def share_arena(self) -> None:
+        self.arena_bytes, self.stacking = _share_arena(self.calls)
 
     def joined_weights(self) -> np.ndarray:
         joined = aligned(self.weight_bytes)[0]
@@ -68,24 +99,27 @@ class CallList:
             joined[start : start + contents.size] = contents
         return joined
 
-    def statements(self, call: Callable[[str, list[str]], str]) -> Iterator[str]:
+    def statements(
+        self, call: Callable[[str, list[str]], str], number: Number = _fixed
+    ) -> Iterator[str]:
         """The calls in C, on the byte pointers `ends[]`, `arena` and `weights`.
 
-        `call` writes one, from its kernel's name and its arguments' addresses.
+        `call` writes one, from its kernel's name and its arguments.
         """
-        for kernel, arguments in self.calls:
-            addresses = list(map(_address, arguments))
+        for kernel, arguments, numbers in self.calls:
+            addresses = [_address(each, number) for each in arguments]
             if kernel:
-                yield call(kernel, addresses)
-            elif arguments[0].size:
-                yield f"__builtin_memcpy({addresses[1]}, {addresses[0]}, {arguments[0].size});"
+                yield call(kernel, [*addresses, *map(number, numbers)])
+            elif (size := arguments[0].size) != 0:
+                yield f"__builtin_memcpy({addresses[1]}, {addresses[0]}, {number(size)});"
 
 
-def _address(place: Place) -> str:
+def _address(place: Place, number: Number) -> str:
     memory, offset, _ = place
     if memory.home == "ends":
-        return f"ends[{memory.start}] + {offset}"
-    return f"{memory.home} + {memory.start + offset}"
+        return f"ends[{memory.start}] + {number(offset)}"
+    start = number(memory) if memory.home == "arena" else memory.start
+    return f"{memory.home} + {start} + {number(offset)}"
 
 
 class NeedsVmError(Exception):
@@ -105,7 +139,7 @@ def of(mod: tvm.IRModule, unaligned: Collection[int]) -> CallList | None:
 
 
 def required(mod: tvm.IRModule, unaligned: Collection[int]) -> CallList:
-    """The list for a scheduled module that has no control flow, open shapes or other calls.
+    """The list for a scheduled module that has no control flow, unnamed open sizes or other calls.
 
     `unaligned` gives the inputs whose readers take any address; the others are copied first.
     """
@@ -125,7 +159,7 @@ def required(mod: tvm.IRModule, unaligned: Collection[int]) -> CallList:
         if isinstance(func, relax.Function) and var.name_hint != "main":
             raise NeedsVmError(var.name_hint, "is control flow")
     made = _Lister(vm.with_explicit_memory(mod), unaligned).made
-    made.arena_bytes = _share_arena(made.calls)
+    made.share_arena()
     return made
 
 
@@ -159,9 +193,10 @@ def _whole(home: Literal["arena", "weights", "ends"], size: int, start: int = 0)
 
 
 def padded(size: int) -> int:
-    return size + -size % ALIGNMENT
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
+Bound = Mapping[tirx.Var, Size]
 Places = Place | list["Places"]
 
 
@@ -169,7 +204,7 @@ class _Lister:
     def __init__(self, mod: tvm.IRModule, unaligned: Collection[int]) -> None:
         self.made, self._mod = CallList(), mod
         self._places: dict[relax.Expr, Places] = {}
-        self._scratch: dict[str, list[int]] = {}
+        self._scratch: dict[str, list[tirx.Var]] = {}
         self._constants: dict[int, list[tuple[relax.Expr, Place]]] = {}
         main = mod["main"]
         for position, param in enumerate(main.params):
@@ -196,7 +231,7 @@ class _Lister:
         if isinstance(expr, relax.TupleGetItem):
             return self._of(expr.tuple_value)[expr.index]  # type: ignore[return-value]
         if isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.GlobalVar):
-            self._call(expr.op.name_hint, list(map(self._tensor, expr.args)))
+            self._call(expr.op.name_hint, expr.args)
             return []
         match op_name(expr):
             case "relax.builtin.alloc_tensor":
@@ -227,66 +262,113 @@ class _Lister:
         alike.append((constant, place))
         return place
 
-    def _call(self, name: str, arguments: list[Place]) -> None:
+    def _call(self, name: str, given: Sequence[relax.Expr]) -> None:
+        func = self._mod[name]
+        bound = _bound(func, given) if isinstance(func, tirx.PrimFunc) else {}
         if name not in self._scratch:
-            func = self._mod[name]
-            if not isinstance(func, tirx.PrimFunc) or not _stands_alone(func):
+            if not isinstance(func, tirx.PrimFunc) or not _stands_alone(func, bound):
                 raise NeedsVmError(name, "calls TVM's runtime")
-            self.made.kernels[name], self._scratch[name] = _with_scratch_arguments(func)
-        scratch = [_whole("arena", size) for size in self._scratch[name]]
-        self.made.calls.append(Call(name, [*arguments, *scratch]))
+            self.made.kernels[name], self._scratch[name] = _with_scratch_arguments(func, bound)
+        arguments = [
+            self._tensor(x)
+            for x, param in zip(given, func.params, strict=True)
+            if param not in bound
+        ]
+        for buffer in self._scratch[name]:
+            shape = [sizes.whole(size, bound) for size in buffer.ty.shape]
+            arguments.append(_whole("arena", byte_count(shape, buffer.ty.dtype)))
+            self.made.scratch_elements += filter(sizes.is_open, [math.prod(shape)])
+        self.made.calls.append(Call(name, arguments, list(bound.values())))
+
+
+def _bound(func: tirx.PrimFunc, given: Sequence[relax.Expr]) -> dict[tirx.Var, Size]:
+    """The value in this call of each of the kernel's variables, if the model has named sizes."""
+    bound: dict[tirx.Var, Size] = {}
+    for param, argument in zip(func.params, given, strict=True) if sizes.current.get() else ():
+        if tirx.is_buffer_var(param):
+            pairs = zip(param.ty.shape, static_shape(argument.ty) or (), strict=False)
+            bound |= {var: size for var, size in pairs if isinstance(var, tirx.Var)}
+        else:
+            with contextlib.suppress(sizes.NotStatic):
+                bound[param] = sizes.whole(argument)
+    return bound
 
 
 def _leaves(places: Places) -> list[Place]:
     return [places] if isinstance(places, Place) else [x for each in places for x in _leaves(each)]
 
 
-def _stands_alone(func: tirx.PrimFunc) -> bool:
-    """Whether it takes only tensors of fixed shape, and looks up no function by its name."""
+def _stands_alone(func: tirx.PrimFunc, bound: Bound) -> bool:
+    """Whether it takes only tensors of known shape, and looks up no function by its name."""
     called = (op_name(call) for call in find(func.body, tvm.ir.Call))
     by_name = any(name.startswith("tirx.tvm_call_packed") for name in called)
-    return all(map(_is_fixed, func.params)) and not by_name
+    return all(x in bound or _is_known(x, bound) for x in func.params) and not by_name
 
 
-def _with_scratch_arguments(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[int]]:
-    """The buffers between a kernel's stages become arguments, whose sizes are returned too."""
+def _with_scratch_arguments(
+    func: tirx.PrimFunc, bound: Bound
+) -> tuple[tirx.PrimFunc, list[tirx.Var]]:
+    """The buffers between a kernel's stages, which are returned too, become its last tensors.
+
+    Its variables follow them.
+    """
+    tensors = [each for each in func.params if each not in bound]
     root = func.body.block if isinstance(func.body, s_tir.SBlockRealize) else None
     if root is None or root.alloc_buffers or not isinstance(root.body, tirx.SeqStmt):
-        return func, []
-    buffers = [each.buffer for each in root.body.seq if scratch_bytes(each)]
-    sizes = list(filter(None, map(scratch_bytes, root.body.seq)))
-    body = tirx.SeqStmt([tirx.Evaluate(0) if scratch_bytes(x) else x for x in root.body.seq])
+        return tirx.PrimFunc([*tensors, *bound], func.body, attrs=func.attrs) if bound else func, []
+
+    def moves(statement: tirx.Stmt) -> bool:
+        if not isinstance(statement, tirx.AllocBuffer) or _is_known(statement.buffer, {}):
+            return scratch_bytes(statement) > 0
+        return _is_known(statement.buffer, bound)
+
+    buffers = [each.buffer for each in root.body.seq if moves(each)]
+    body = tirx.SeqStmt([tirx.Evaluate(0) if moves(x) else x for x in root.body.seq])
     body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
-    return tirx.PrimFunc([*func.params, *buffers], body, attrs=func.attrs), sizes
+    return tirx.PrimFunc([*tensors, *buffers, *bound], body, attrs=func.attrs), buffers
 
 
 def scratch_bytes(statement: tirx.Stmt) -> int:
     """0 unless it allocates what belongs in the arena."""
-    if not isinstance(statement, tirx.AllocBuffer) or not _is_fixed(buffer := statement.buffer):
+    if not isinstance(statement, tirx.AllocBuffer) or not _is_known(buffer := statement.buffer, {}):
         return 0
     size = byte_count(buffer.ty.shape, buffer.ty.dtype)
     return size if size >= stack.TVM_LIMIT else 0
 
 
-def _is_fixed(buffer: tirx.Var) -> bool:
-    sizes = [*buffer.ty.shape, *buffer.ty.strides] if tirx.is_buffer_var(buffer) else [None]
-    return all(isinstance(size, tirx.IntImm) for size in sizes)
+def _is_known(buffer: tirx.Var, bound: Bound) -> bool:
+    """Whether it is a buffer whose shape is fixed, or follows from the variables in `bound`."""
+    if not tirx.is_buffer_var(buffer):
+        return False
+    try:
+        with size_rules.within(None):
+            for size in (*buffer.ty.shape, *buffer.ty.strides):
+                sizes.whole(size, bound)
+    except sizes.NotStatic:
+        return False
+    return True
 
 
-def _share_arena(calls: Sequence[Call]) -> int:
-    """Give each piece of the arena its offset, the largest first. Returns the arena's size."""
+def _share_arena(calls: Sequence[Call]) -> tuple[int, dict[Memory, list[Memory]]]:
+    """Give each piece of the arena its offset, the largest first. Returns its size and stacking."""
     lives: dict[Memory, range] = {}
     for number, call in enumerate(calls):
         for memory in (each.memory for each in call.arguments if each.memory.home == "arena"):
             lives[memory] = range(lives[memory].start if memory in lives else number, number + 1)
     placed: list[Memory] = []
-    for memory in sorted(lives, key=lambda each: -each.size):
+    usual = {memory: sizes.typical(memory.size) for memory in lives}
+
+    def rivals(memory: Memory, among: Iterable[Memory]) -> list[Memory]:
         life = lives[memory]
+        return [x for x in among if lives[x].start < life.stop and life.start < lives[x].stop]
+
+    for memory in sorted(lives, key=lambda each: -usual[each]):
         memory.start = 0
-        rivals = (x for x in placed if lives[x].start < life.stop and life.start < lives[x].stop)
-        for rival in sorted(rivals, key=lambda each: each.start):
-            if memory.start + memory.size <= rival.start:
+        for rival in sorted(rivals(memory, placed), key=lambda each: each.start):
+            if memory.start + usual[memory] <= rival.start:
                 break
-            memory.start = max(memory.start, padded(rival.start + rival.size))
+            memory.start = max(memory.start, padded(rival.start + usual[rival]))
         placed.append(memory)
-    return max((padded(each.start + each.size) for each in placed), default=0)
+    placed.sort(key=lambda each: each.start)
+    stacking = {memory: rivals(memory, placed[:at]) for at, memory in enumerate(placed)}
+    return max((padded(each.start + usual[each]) for each in placed), default=0), stacking

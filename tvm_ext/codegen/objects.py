@@ -32,18 +32,27 @@ _READ_ONLY = {
 
 
 def taking_pointers(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`func` as a C function of its tensors' addresses, which returns 0 unless it fails."""
-    pointers = [tirx.Var(each.name, tirx.buffer_data_pointer_type(each)) for each in func.params]
-    pairs = list(zip(func.params, pointers, strict=True))
-    offsets = [each.ty.elem_offset for each in func.params]
+    """`func` as a C function of its tensors' addresses and then its sizes. 0 means success."""
+    buffers = list(filter(tirx.is_buffer_var, func.params))
+    pointers = [tirx.Var(each.name, tirx.buffer_data_pointer_type(each)) for each in buffers]
+    pairs = list(zip(buffers, pointers, strict=True))
+    offsets = [each.ty.elem_offset for each in buffers]
     start = [tirx.Bind(x, tirx.const(0, x.ty.dtype)) for x in offsets if isinstance(x, tirx.Var)]
     start += [tirx.DeclBuffer(buffer, data=at) for buffer, at in pairs]
     body = tirx.SeqStmt([*start, func.body])
     for buffer, at in pairs:
         body = _noting(at, "storage_alignment", buffer.ty.data_alignment, body)
     body = tirx.SeqStmt([body, tirx.Return(tirx.const(0, "int32"))])
-    plain = tirx.PrimFunc(pointers, body, tvm.ir.PrimType("int32"), attrs=func.attrs)
+    numbers = [each for each in func.params if not tirx.is_buffer_var(each)]
+    plain = tirx.PrimFunc(pointers + numbers, body, tvm.ir.PrimType("int32"), attrs=func.attrs)
     return plain.with_attr("calling_conv", _PLAIN_C)
+
+
+def parameter_types(func: tirx.PrimFunc) -> list[str]:
+    """In C, those of `taking_pointers(func)`."""
+    numbers = [str(each.ty.dtype) for each in func.params if not tirx.is_buffer_var(each)]
+    types = [{"int32": "int", "int64": "long long"}[each] for each in numbers]
+    return ["char*"] * (len(func.params) - len(numbers)) + types
 
 
 def _noting(node: tirx.Var | str, key: str, value: int, body: tirx.Stmt) -> tirx.Stmt:

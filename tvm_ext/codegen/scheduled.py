@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import tvm
@@ -13,10 +13,11 @@ from tvm.target import Target
 from tvm_ext import passes, targets
 from tvm_ext._tvm import patching
 from tvm_ext.kernels import layer
-from tvm_ext.passes import vm, widening, zero_copy
+from tvm_ext.passes import shape_rules, vm, widening, zero_copy
 from tvm_ext.passes.copies import HOST_INPUTS
 from tvm_ext.runtime import saved
 from tvm_ext.runtime.signature import Signature
+from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error, gist, notice
 
 
@@ -30,6 +31,8 @@ class Scheduled:
     layers: list[layer.Layer]
     #: Whether `module` is stock TVM's, which is already finished for its virtual machine.
     is_stock: bool = False
+    #: On its named sizes, if it has any.
+    rules: size_rules.Rules | None = None
 
     @functools.cached_property
     def lowered(self) -> tvm.IRModule:
@@ -68,6 +71,10 @@ def optimize(
 
 def schedule(mod: tvm.IRModule, target: Target) -> Scheduled:
     """Select and schedule the layers of "main"."""
+    return shape_rules.opening(mod, target, functools.partial(_schedule, target=target))
+
+
+def _schedule(mod: tvm.IRModule, target: Target) -> Scheduled:
     target = widening.target_for(mod, target)
     signature, on_gpu = Signature.of(mod["main"]), targets.is_gpu(target)
     host = (target.host or Target("llvm")) if on_gpu else target
@@ -86,9 +93,12 @@ def schedule(mod: tvm.IRModule, target: Target) -> Scheduled:
     if on_gpu:
         facts["gpu"] = asdict(targets.hardware(target))
         facts["host_inputs"] = list(map(int, mod["main"].attrs.get(HOST_INPUTS, [])))
+    if rules := size_rules.active():
+        mod = shape_rules.completed(mod)
+        signature = replace(signature, rules=rules.stated)
     features = tuple(targets.required_features(host))
     manifest = saved.Manifest(cpu.arch, features, facts, signature, list(map(layer.row, layers)))
-    return Scheduled(mod, target, manifest, layers, is_stock=not patching.enabled())
+    return Scheduled(mod, target, manifest, layers, not patching.enabled(), rules)
 
 
 def with_manifest(mod: tvm.IRModule, manifest: saved.Manifest) -> tvm.IRModule:

@@ -52,7 +52,7 @@ def import_model(
     example_inputs: Any = None,
     reading: Reading | None = None,
 ) -> tvm.IRModule:
-    """A model as a Relax module with static shapes, whose weights are constants.
+    """A model as a Relax module with static or named sizes, whose weights are constants.
 
     `shapes` maps input names to shapes. The function `main` lists the model's names in its
     attributes "tvm_ext.input_names" and "tvm_ext.output_names".

@@ -7,8 +7,9 @@ import tvm
 from tvm import relax
 
 from tvm_ext.frontends import limits
-from tvm_ext.ops.array import emitting
-from tvm_ext.ops.tensors import NotStatic, dims, static
+from tvm_ext.ops.array import emitting, site
+from tvm_ext.ops.tensors import NotStatic, dims, named, static
+from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.errors import Error, gist
 
 
@@ -48,6 +49,8 @@ def converting(builder: relax.BlockBuilder, op: str, node: str) -> Iterator[None
             reason = str(error)
         elif isinstance(error, NotStatic):
             reason = "it needs sizes or parameters that are known only at run time."
+            if size_rules.active():
+                reason += "\nGive numbers in place of the names of the sizes that reach it."
         else:
             reason = f"{gist(error)}\nCheck the input shapes, and that the model is valid."
         raise NodeError(f"Cannot import {op} node {node}: {reason}") from error
@@ -57,6 +60,8 @@ def check_result(value: object) -> None:
     """Refuse a node's result if it is over the size limit."""
     if isinstance(getattr(value, "ty", None), relax.TensorType):
         with contextlib.suppress(NotStatic):
+            if (rules := size_rules.active()) and sizes.is_open(dims(value)):
+                rules.hold(f"the result of {site.get().node}", named(dims(value)))
             limits.check_tensor("its result", static(dims(value)))
 
 

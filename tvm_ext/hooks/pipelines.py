@@ -12,8 +12,9 @@ from tvm_ext import targets
 from tvm_ext._tvm import patching
 from tvm_ext.codegen.scheduled import optimize
 from tvm_ext.hooks import cuda_vectors, opencl
+from tvm_ext.kernels.layer import Layer
 from tvm_ext.native import opencl as opencl_runtime
-from tvm_ext.passes import vm
+from tvm_ext.passes import shape_rules, vm
 from tvm_ext.support.errors import Error
 from tvm_ext.support.relax_utils import bindings, is_static, tensor_types
 from tvm_ext.targets import gpu_targets
@@ -49,7 +50,12 @@ def _pipeline(stock: Callable[..., Pass], target: Target | None = None) -> Pass:
         if not patching.enabled() or not ours or placed:
             return (stock() if target is None else stock(target))(mod)
         chosen = targets.with_checked_libs(chosen)
-        mod, layers = optimize(mod, chosen)
+
+        def optimized(opened: tvm.IRModule) -> tuple[tvm.IRModule, list[Layer]]:
+            made, layers = optimize(opened, chosen)
+            return shape_rules.completed(made), layers
+
+        mod, layers = shape_rules.opening(mod, chosen, optimized)
         if chosen.kind.name in gpu_targets.NATIVE_KINDS and any(x.device == "host" for x in layers):
             opencl_runtime.load()  # It also has the copies to and from the host.
         with chosen:

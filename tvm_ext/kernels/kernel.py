@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
@@ -17,6 +18,7 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.half_storage import HALF
 from tvm_ext.kernels.lowering import halves
 from tvm_ext.kernels.registry import Implementation, Schedule
+from tvm_ext.support import sizes
 from tvm_ext.support.errors import Error, blaming
 from tvm_ext.workloads import Operand, Workload
 from tvm_ext.workloads.base import CHANNEL, DATA, LIKE_OUTPUT, WEIGHT, Shape
@@ -65,6 +67,9 @@ class Kernel:
         tensors = zip((*self._operands, *self._results), (*self.reads, *self.writes), strict=True)
         if any(len(each.shape) != 4 and layout != layouts.PLAIN for each, layout in tensors):
             raise Error(f"{implementation.name} asks for a 4-D layout, but is given {workload}.")
+        space = sizes.current.get()
+        #: With open sizes, its function takes each name's value too.
+        self.variables = space.variables["int32"] if space and sizes.is_open(workload) else {}
         self.out_shapes = [
             layouts.physical_shape(each.shape, layout, cfg.hardware.lanes)
             for each, layout in zip(self._results, self.writes, strict=True)
@@ -125,11 +130,13 @@ class Kernel:
         names += [f"operand{index}" for index in range(len(arguments) - len(names))]
         dtypes = [str(each.dtype) for each in (*arguments, *self._results)]
         narrow = [at for at, it in enumerate(dtypes) if self.implementation.widens and it == HALF]
-        inputs = [
-            te.placeholder(tuple(each.shape), "float32" if at in narrow else dtypes[at], name=name)
-            for at, (each, name) in enumerate(zip(arguments, names, strict=True))
-        ]
-        with self._blaming("compute"), layouts.noting_views() as views:
+        with self._blaming("compute"), layouts.noting_views() as views, sizes.in_a_kernel():
+            inputs = [
+                te.placeholder(
+                    tuple(it.shape), "float32" if at in narrow else dtypes[at], name=name
+                )
+                for at, (it, name) in enumerate(zip(arguments, names, strict=True))
+            ]
             outputs = self._checked(self.implementation.compute(self.cfg, self.seen, *inputs))
             used = {views.get(each.op, each.op): each for each in _placeholders(outputs)}
             tensors = [*(used.get(tensor.op, tensor) for tensor in inputs), *outputs]
@@ -146,11 +153,13 @@ class Kernel:
         return outputs
 
     def _check_shape(self, out: te.Tensor, result: Operand, wanted: Shape, layout: str) -> None:
-        shape = tuple(map(int, out.shape))
-        permuted = shape != wanted and sorted(shape) == sorted(wanted)
+        with sizes.in_a_kernel(False):
+            shape = tuple(map(sizes.whole, out.shape))
+            is_whole = math.prod(shape) == math.prod(wanted)
+        permuted = shape != wanted and Counter(shape) == Counter(wanted)
         # That is most likely a user's NHWC for NCHW. Our own views can look so by chance.
         mistaken = permuted and len(shape) == 4 and not self.implementation.is_builtin
-        if math.prod(shape) != math.prod(wanted) or mistaken:
+        if not is_whole or mistaken:
             raise Error(
                 f"The compute of {self.implementation.name} returns the shape {shape} for "
                 f"{self.workload}.",
@@ -172,13 +181,16 @@ class Definition:
         self.kernel = kernel
         self.tensors = tensors
         self.shapes = [*input_shapes, *kernel.out_shapes]
-        self.prim_func: tirx.PrimFunc = te.create_prim_func(tensors)
+        self.prim_func: tirx.PrimFunc = te.create_prim_func([*tensors, *kernel.variables.values()])
 
     def scheduled(self, replacement: Schedule | None = None) -> tirx.PrimFunc:
         """The PrimFunc under the implementation's schedule, or under a replacement for it."""
         kernel = self.kernel
         sch = s_tir.Schedule(self.prim_func)
-        with kernel._blaming("replaced schedule" if replacement else "schedule"):
+        with (
+            kernel._blaming("replaced schedule" if replacement else "schedule"),
+            sizes.in_a_kernel(),
+        ):
             (replacement or kernel.implementation.schedule)(kernel.cfg, kernel.seen, sch)
         func, run = sch.mod["main"], kernel.implementation.half_run
         func = func.with_attr(halves.RUN, run) if run else func

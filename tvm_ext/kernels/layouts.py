@@ -8,6 +8,8 @@ from contextvars import ContextVar
 import numpy as np
 from tvm import te, tirx
 
+from tvm_ext.support.sizes import is_open, whole
+
 #: The workload's own shape, whatever its rank.
 PLAIN = "NCHW"
 CHANNELS_LAST = "NHWC"
@@ -31,7 +33,7 @@ def physical_shape(shape: tuple[int, ...], layout: str, lanes: int) -> tuple[int
     batch, channels, height, width = shape
     if layout == CHANNELS_LAST:
         return (batch, height, width, channels)
-    return (batch, -(-channels // lanes), height, width, lanes)
+    return (batch, -(-int(channels) // lanes), height, width, lanes)
 
 
 def pad_axis(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
@@ -61,10 +63,18 @@ def restore(array: np.ndarray, layout: str, shape: tuple[int, ...]) -> np.ndarra
     return array.transpose(0, 1, 4, 2, 3).reshape(shape[0], -1, *shape[2:])[:, : shape[1]]
 
 
+def _own(data: te.Tensor, shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    """The plain `shape`, with its open sizes in the variables that `data` has for them."""
+    axes = (0, 3, 1, 2) if layout == CHANNELS_LAST else range(4)
+    pairs = zip(shape, axes, strict=True)
+    return tuple(data.shape[axis] if is_open(size) else size for size, axis in pairs)
+
+
 def convert(
     data: te.Tensor, shape: tuple[int, ...], source: str, dest: str, lanes: int
 ) -> te.Tensor:
     """`data`, whose plain shape is `shape`, moved from one layout to another."""
+    shape = _own(data, shape, source)
 
     def read(batch: tirx.Expr, channel: tirx.Expr, row: tirx.Expr, col: tirx.Expr) -> tirx.Expr:
         if source == BLOCKED:
@@ -93,7 +103,7 @@ def reshaped(tensor: te.Tensor, shape: tuple[int, ...]) -> te.Tensor:
 
 def flat(tensor: te.Tensor) -> te.Tensor:
     """`reshaped` to one axis."""
-    return reshaped(tensor, (math.prod(map(int, tensor.shape)),))
+    return reshaped(tensor, (math.prod(map(whole, tensor.shape)),))
 
 
 @contextlib.contextmanager
@@ -111,6 +121,7 @@ def pad_blocked(
 ) -> te.Tensor:
     """Blocked `data`, of the plain `shape`, in a border of zeros that adds no leading channel."""
     lanes = int(data.shape[4])
+    shape = _own(data, shape, BLOCKED)
     padded = tuple(size + sum(width) for size, width in zip(shape, widths, strict=True))
 
     def element(*at: tirx.Expr) -> tirx.Expr:

@@ -13,7 +13,8 @@ from tvm_ext.hardware import libraries
 from tvm_ext.hardware.cpus import PRESETS
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
-from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support import size_rules, sizes
+from tvm_ext.support.errors import Error, notice, suggest
 from tvm_ext.workloads import Workload, base, operands
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -168,6 +169,7 @@ class _Entry:
 
 _strategies: list[_Entry] = []
 _never_declining: set[StrategyFunction] = set()
+_taking_open_sizes: set[StrategyFunction] = set()
 
 
 def register_strategy(
@@ -206,6 +208,15 @@ def register_strategy(
 def never_declines(function: _Function) -> _Function:
     """Mark a strategy that offers something for every workload, so `applies` need not run it."""
     _never_declining.add(function)
+    return function
+
+
+def takes_open_sizes(function: _Function) -> _Function:
+    """Mark a strategy whose offers are right at any value of a workload's open sizes.
+
+    No other is asked about such a workload.
+    """
+    _taking_open_sizes.add(function)
     return function
 
 
@@ -253,7 +264,15 @@ def _entries(workload: Workload, target: Target) -> list[tuple[_Entry, str]]:
     dtypes = {link.dtype for link in operands.links(workload)}
     own = [it for it in _strategies if it.op == workload.op and it.kind is type(workload)]
     keys = targets.keys(target) if own else frozenset()
-    matching = (it for it in own if it.keys & keys and dtypes <= it.dtypes)
+    matching = [it for it in own if it.keys & keys and dtypes <= it.dtypes]
+    if size_rules.active() and sizes.is_open(workload):
+        if any(not it.ships or all(map(_library, it.keys & keys)) for it in matching):
+            notice(
+                f"Layers of {workload.op} with open sizes use neither your own strategies nor "
+                "libraries. To use those, give numbers in place of the names.",
+                once=True,
+            )
+        matching = [it for it in matching if it.function in _taking_open_sizes]
     return [(entry, min(map(_library, entry.keys & keys))) for entry in matching]
 
 

@@ -5,6 +5,7 @@ Each operation is emitted at once, into the builder of the node that is being co
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -17,7 +18,10 @@ from tvm import relax, te, tirx
 
 from tvm_ext.ops import origin, tensors
 from tvm_ext.ops.tensors import NotStatic, static
+from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.errors import Error
+from tvm_ext.support.named_sizes import MAX_ELEMENTS
+from tvm_ext.support.relax_utils import is_static
 from tvm_ext.workloads import Workload
 
 #: A size that is known, or an expression for one that is not.
@@ -152,6 +156,8 @@ class Array:
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Array":
         """Python's slice, along one axis."""
         axis = self.axis(axis)
+        if sizes.is_open((self.shape, start, stop)):
+            return self._open_slice(axis, start, stop, step)
         (extent,) = static([self.shape[axis]])
         kept = range(extent)[start:stop:step]
         if kept == range(extent):
@@ -162,18 +168,53 @@ class Array:
         first, last = (kept.start, min(end, extent)) if kept else (0, 0)
         return call(relax.op.strided_slice, self, [axis], [first], [last], [step])
 
+    def _open_slice(self, axis: int, start: Size, stop: Size, step: int) -> "Array":
+        (extent,), back = tensors.named([self.shape[axis]]), int(step < 0)
+
+        def position(given: Size, default: Size) -> Size:
+            if given is None:
+                return default
+            if sizes.typical(given) < 0:
+                size_rules.require_at_least(site.get().node, -given, 1)
+                ahead = max(given, -2 * MAX_ELEMENTS) if isinstance(given, int) else given
+                return sizes.larger(ahead + extent, -back)
+            size_rules.require_at_least(site.get().node, given, 0)
+            return sizes.smaller(given, extent - back)
+
+        ends = (extent - 1, -1) if back else (0, extent)
+        first, last = map(position, (start, stop), ends)
+        count = -((first - last) // step)
+        if (first, count, step) == (0, extent, 1):
+            return self
+        shape = [*self.shape[:axis], count, *self.shape[axis + 1 :]]
+        if isinstance(count, int) and isinstance(first, int) and count > 0 and not back:
+            bounds = [axis], [first], [first + (count - 1) * step + 1], [step]
+            return call(relax.op.strided_slice, self, *bounds, assume_inbound=True)
+
+        def value(at: Sequence[tirx.Expr], source: te.Tensor, begin: Size) -> tirx.Expr:
+            return source(*at[:axis], at[axis] * step + begin, *at[axis + 1 :])
+
+        shape[axis] = max(count, 0) if isinstance(count, int) else count
+        return compute("slice", shape, value, self, first)
+
     def select(self, axis: int, index: int) -> "Array":
         """One entry along `axis`, without that axis."""
-        (extent,) = static([self.shape[axis]])
+        (extent,) = tensors.named([self.shape[axis]])
+        if sizes.is_open(extent):
+            size_rules.require_at_least(site.get().node, extent, max(index + 1, -index))
+            first = index if index >= 0 else extent + index
+            return self.slice(axis, first, first + 1).squeeze(axis)
         if not -extent <= index < extent:
             raise Error(f"its index {index} is out of range for an axis of {extent}.")
         return self.slice(axis, index % extent, index % extent + 1).squeeze(axis)
 
-    def split(self, axis: int, sizes: Sequence[int]) -> list["Array"]:
-        ends = np.cumsum([0, *sizes]).tolist()
-        if static([self.shape[axis]]) != (ends[-1],) or min(sizes) < 0:
-            raise Error(f"it cannot split an axis of {self.shape[axis]} into {list(sizes)}.")
-        return [self.slice(axis, ends[at], ends[at + 1]) for at in range(len(sizes))]
+    def split(self, axis: int, parts: Sequence[int]) -> list["Array"]:
+        ends, (extent,) = [0, *itertools.accumulate(parts)], tensors.named([self.shape[axis]])
+        if sizes.is_open((extent, ends)):
+            size_rules.require_equal(site.get().node, extent, ends[-1])
+        elif extent != ends[-1] or min(parts) < 0:
+            raise Error(f"it cannot split an axis of {self.shape[axis]} into {list(parts)}.")
+        return [self.slice(axis, ends[at], ends[at + 1]) for at in range(len(parts))]
 
     def flip(self, axis: int) -> "Array":
         return call(relax.op.flip, self, self.axis(axis))
@@ -218,7 +259,16 @@ class Array:
         kind = "logical" if self.dtype == "bool" else "bitwise"
         return call(getattr(relax.op, f"{kind}_{name}"), self, *others)
 
+    def _restated(self) -> "Array":
+        """Under the one spelling of each size, which a rule may have given it since."""
+        return Array(tensors.restated(self.expr, tensors.dims(self.expr)))
+
     def __matmul__(self, other: "Array") -> "Array":
+        if sizes.is_open((self.shape, other.shape)):
+            depth = other.shape[-min(other.rank, 2)]
+            size_rules.require_equal(site.get().node, *tensors.named([self.shape[-1], depth]))
+            broadcast_shape(self.shape[:-2], other.shape[:-2])
+            return Array(relax.op.matmul(self._restated().expr, other._restated().expr))
         product = site.get().builder.normalize(relax.op.matmul(self.expr, other.expr))
         return full(tensors.dims(product), 0, self.dtype) if self.is_empty else Array(product)
 
@@ -226,7 +276,7 @@ class Array:
 def same(one: Sequence[Size], other: Sequence[Size]) -> bool:
     """Whether two shapes are known to be equal."""
     return len(one) == len(other) and all(
-        a == b if isinstance(a, int) and isinstance(b, int) else tirx.convert(a).same_as(b)
+        a.same_as(b) if isinstance(a, tvm.ir.Expr) else not isinstance(b, tvm.ir.Expr) and a == b
         for a, b in zip(one, other, strict=True)
     )
 
@@ -245,12 +295,20 @@ def iota(size: Size) -> Array:
     """0 to `size` - 1, as int64."""
     if isinstance(size, int):
         return constant(np.arange(size))
-    return Array(relax.op.arange(0, size, 1, "int64"))
+    return Array(relax.op.arange(0, sizes.expressions(size), 1, "int64"))
 
 
 def call(operator: Callable[..., relax.Expr], *args: object, **kwargs: object) -> Array:
     """A Relax operator, some of whose arguments are arrays."""
-    return Array(operator(*(arg.expr if isinstance(arg, Array) else arg for arg in args), **kwargs))
+    made = operator(*(arg.expr if isinstance(arg, Array) else arg for arg in args), **kwargs)
+    shapes = [arg.shape for arg in args if isinstance(arg, Array)]
+    if len(shapes) > 1 and sizes.is_open(shapes):
+        made = site.get().builder.normalize(made)
+        if not is_static(made.ty):  # Relax cannot tell that the operands broadcast.
+            broadcast_shape(*shapes)
+            given = (arg._restated().expr if isinstance(arg, Array) else arg for arg in args)
+            made = operator(*given, **kwargs)
+    return Array(made)
 
 
 def where(condition: Array, chosen: Operand, other: Operand) -> Array:
@@ -263,6 +321,12 @@ def concat(parts: Sequence[Array], axis: int) -> Array:
     filled = [part for part in parts if not same([part.shape[axis]], [0])] or list(parts[:1])
     if len(filled) == 1:
         return filled[0]
+    if sizes.is_open([part.shape for part in filled]):
+        for part, other in itertools.product(filled[1:], range(filled[0].rank)):
+            if other != part.axis(axis):
+                pair = (tensors.dims(each.expr)[other] for each in (filled[0], part))
+                size_rules.require_equal(site.get().node, *tensors.named(list(pair)))
+        filled = [part._restated() for part in filled]
     return call(relax.op.concat, [part.expr for part in filled], filled[0].axis(axis))
 
 
@@ -271,16 +335,20 @@ def stack(parts: Sequence[Array], axis: int) -> Array:
 
 
 def broadcast_shape(*shapes: Sequence[Size]) -> tuple[Size, ...]:
-    """NumPy's rule. Symbolic sizes must be the same ones."""
-    sizes = []
+    """NumPy's rule. Symbolic sizes must be the same ones; for named ones, that becomes a rule."""
+    result = []
     for axis in range(-max(map(len, shapes)), 0):
         wide = [shape[axis] for shape in shapes if -axis <= len(shape)]
         wide = [size for size in wide if not same([size], [1])] or [1]
         if not all(same([size], wide[:1]) for size in wide):
-            static(wide)
-            raise Error(f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not match.")
-        sizes.append(wide[0])
-    return tuple(sizes)
+            if not sizes.is_open(tensors.named(wide)):
+                listed = " and ".join(str(list(shape)) for shape in shapes)
+                raise Error(f"the shapes {listed} do not match.")
+            for size in wide[1:]:
+                size_rules.require_equal(site.get().node, *map(sizes.latest, (wide[0], size)))
+            wide[0] = sizes.latest(wide[0])
+        result.append(wide[0])
+    return tuple(result)
 
 
 def element(tensor: te.Tensor, at: Sequence[tirx.Expr]) -> tirx.Expr:
@@ -297,7 +365,7 @@ def kernels(
 ) -> list[Array]:
     """The results of a PrimFunc. `define` gets TE tensors for the arrays, and returns others."""
     builder = site.get().builder
-    given = (arg.expr if isinstance(arg, Array) else arg for arg in args)
+    given = (arg.expr if isinstance(arg, Array) else sizes.expressions(arg) for arg in args)
     result = builder.emit_te(define, *given, primfunc_name_hint=name, primfunc_attrs=attrs)
     if isinstance(result.ty, relax.TupleType):
         return [Array(relax.TupleGetItem(result, at)) for at in range(len(result.ty.fields))]
@@ -321,8 +389,8 @@ def compute(
 ) -> Array:
     """The array whose element `at` is `value(at, *args)`, with TE tensors for the arrays."""
 
-    def define(sizes: Sequence[Size], *given: object) -> te.Tensor:
-        return te.compute(list(sizes), lambda *at: value(at, *given), name)
+    def define(extents: Sequence[Size], *given: object) -> te.Tensor:
+        return te.compute(list(extents), lambda *at: value(at, *given), name)
 
     return kernels(name, define, list(shape), *args, **attrs)[0]
 

@@ -20,6 +20,7 @@ from tvm_ext.ops.array import (
 )
 from tvm_ext.ops.guards import positions
 from tvm_ext.ops.tensors import static
+from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.errors import Error
 from tvm_ext.support.relax_utils import op_name
 
@@ -64,6 +65,8 @@ def _of_quantized_table(data: Array, places: Array, axis: int) -> Array | None:
 def take(data: Array, indices: Array, axis: int, *, from_end: bool = True) -> Array:
     """NumPy's `take`, of indices that are not yet checked."""
     axis = data.axis(axis)
+    if indices.is_constant and not indices.shape and from_end and sizes.is_open(data.shape[axis]):
+        return data.select(axis, int(indices.known()))
     places = positions(indices, data.shape[axis], from_end=from_end)
     if places.is_constant and not places.shape and isinstance(data.shape[axis], int):
         return data.select(axis, int(places.known()))
@@ -81,6 +84,8 @@ def along_axis(data: Array, places: Array, axis: int) -> list[Array]:
     pairs = [
         pair for at, pair in enumerate(zip(places.shape, data.shape, strict=True)) if at != axis
     ]
+    for own, room in filter(sizes.is_open, pairs):
+        size_rules.require_at_least(site.get().node, room, own)
     if any(isinstance(a, int) and isinstance(b, int) and a > b for a, b in pairs):
         raise Error(f"indices of shape {list(places.shape)} do not fit {list(data.shape)}.")
     return [

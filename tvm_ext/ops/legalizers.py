@@ -11,8 +11,9 @@ from tvm import relax, te, tirx, topi
 
 from tvm_ext.ops.array import element
 from tvm_ext.ops.tensors import dims, dtype_of, value_of
-from tvm_ext.support import scalar
+from tvm_ext.support import scalar, size_rules
 from tvm_ext.support.relax_utils import static_shape
+from tvm_ext.support.sizes import is_open
 
 Legalizer = Callable[[relax.BlockBuilder, relax.Call], relax.Expr | None]
 At = Sequence[tirx.Expr]
@@ -113,6 +114,14 @@ def _summed(shape: At, axes: Sequence[int], term: Callable[..., tirx.Expr], name
     count = math.prod(getattr(size, "value", 0) for size in sizes)
     if count <= 2 * _STEPS:
         walks = [te.reduce_axis((0, size), "term") for size in sizes]
+        if not count and size_rules.active():  # A sum of open length may be long.
+            dtype = scalar.dtype_of(term(*[0] * len(shape)))
+            wide = te.compute(
+                kept,
+                lambda *outer: te.sum(term(*at(outer, walks)).astype("float64"), walks),
+                "wide",
+            )
+            return te.compute(kept, lambda *outer: wide(*outer).astype(dtype), name)
         return te.compute(kept, lambda *outer: te.sum(term(*at(outer, walks)), walks), name)
     # A kept axis at the end fills the vectors by itself.
     lanes = _LANES if axes[-1] == len(shape) - 1 else 1
@@ -134,7 +143,7 @@ def _summed(shape: At, axes: Sequence[int], term: Callable[..., tirx.Expr], name
 def _long_sum(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
     axes, shape = _axes(call, call.attrs.axis), static_shape(call.args[0].ty)
     count = math.prod(shape[axis] for axis in axes) if shape else 0
-    if count <= 2 * _STEPS:
+    if not is_open(count) and count <= 2 * _STEPS:
         return None
 
     def define(x: te.Tensor) -> te.Tensor:
@@ -144,9 +153,11 @@ def _long_sum(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | Non
             total = sums(
                 *(i for axis, i in enumerate(at) if not call.attrs.keepdims or axis not in axes)
             )
-            return total / tirx.const(count, x.dtype) if _name(call) == "mean" else total
+            return total / terms if _name(call) == "mean" else total
 
-        return te.compute(dims(call), result, _name(call))
+        terms = tirx.convert(math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+        kept = (1 if axis in axes else size for axis, size in enumerate(x.shape))
+        return te.compute(list(kept) if call.attrs.keepdims else sums.shape, result, _name(call))
 
     return builder.call_te(define, call.args[0], primfunc_name_hint=_name(call))
 

@@ -18,6 +18,7 @@ from tvm_ffi import Array, structural_hash
 
 from tvm_ext import workloads
 from tvm_ext._tvm import attributes
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads.serial import Data
 
 ATTR = "tvm_ext.origin"
@@ -54,7 +55,10 @@ def record_workload(
     """Note that the `call_tir` computes `workload` of its first arguments."""
     callee = call.args[0]
     func = builder.get()[callee].with_attr("op_pattern", OPAQUE_PATTERN)
-    builder.update_func(callee, noted(func, workload=workloads.to_json(workload)))
+    note: dict[str, Data] = {"workload": workloads.to_json(workload)}
+    if is_open(workload):  # Its shapes are then the call's.
+        note["scales"] = list(getattr(workload, "scales", ()))
+    builder.update_func(callee, noted(func, **note))
 
 
 def encode_call(call: relax.Call, position: Callable[[relax.Expr], int | None]) -> list[Data]:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+from tvm import te, tirx
 
 from tvm_ext.ops import indexing
-from tvm_ext.ops.array import Array, concat, constant, site
-from tvm_ext.ops.tensors import pad_or_crop, static
+from tvm_ext.ops.array import Array, Size, compute, concat, constant, site
+from tvm_ext.ops.tensors import NotStatic, pad_or_crop, static
 
 #: (before, after) for each axis.
 Margins = Sequence[tuple[int, int]]
@@ -25,6 +26,21 @@ def filled(x: Array, margins: Margins, filler: Array) -> Array:
         )
         x = concat([first, x, last], axis).slice(axis, max(-before, 0), min(after, 0) or None)
     return x
+
+
+def by_open_margins(x: Array, margins: Margins, value: float) -> Array:
+    """`filled`, for margins that follow from named sizes."""
+    if not x.is_float:
+        raise NotStatic
+    shape = [size + before + after for size, (before, after) in zip(x.shape, margins, strict=True)]
+
+    def element(at: Sequence[tirx.Expr], source: te.Tensor, starts: Sequence[Size]) -> tirx.Expr:
+        own = [index - start for index, start in zip(at, starts, strict=True)]
+        pairs = zip(own, source.shape, strict=True)
+        inside = tirx.all(*(tirx.all(index >= 0, index < size) for index, size in pairs))
+        return tirx.if_then_else(inside, source(*own), tirx.const(value, x.dtype))
+
+    return compute("pad", shape, element, x, [before for before, _ in margins])
 
 
 def repeating(x: Array, margins: Margins, mode: str) -> Array:

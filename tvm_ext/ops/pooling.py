@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relax, te, tirx
 
-from tvm_ext.ops.tensors import const, dims, dtype_of, pad_or_crop, static
+from tvm_ext.ops.tensors import const, dims, dtype_of, named, pad_or_crop, static
 from tvm_ext.ops.window import Window
 from tvm_ext.support import scalar
 from tvm_ext.support.errors import Error
@@ -22,7 +22,7 @@ def average_pool(
     data: relax.Expr, window: Window, *, ceil: bool, count_padding: bool
 ) -> relax.Expr:
     """Average pooling of a channel-first tensor. What `ceil` adds never counts as padding."""
-    sizes = static(dims(data)[2:])
+    sizes = named(dims(data)[2:])
     full = window.rounded_up(sizes) if ceil else window
     pool = functools.partial(
         _operator("avg", window), data, window.kernel, window.strides, **_geometry(full)
@@ -32,7 +32,7 @@ def average_pool(
         return pool(count_include_pad=count_padding)
     # Relax cannot count these windows' taps, so divide by the whole kernel and then correct it.
     correction = np.ones(())
-    for axis, count in enumerate(full.positions(sizes)):
+    for axis, count in enumerate(full.positions(static(sizes))):
         starts = np.arange(count) * window.strides[axis] - window.before[axis]
         taps = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
         if count_padding:

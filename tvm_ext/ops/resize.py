@@ -1,10 +1,14 @@
 """The portable form of `Resize`, which is right on any target and with any pipeline."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 from tvm import relax, te, tirx
 
-from tvm_ext.ops import origin
+from tvm_ext.ops import origin, resize_taps
 from tvm_ext.ops.tensors import dims
+from tvm_ext.support import sizes
 from tvm_ext.workloads import Resize
 
 
@@ -17,18 +21,24 @@ def resize(builder: relax.BlockBuilder, data: relax.Expr, workload: Resize) -> r
         return data
     data = data if isinstance(data, relax.Var) else builder.emit(data)
     constants = [relax.const(table, str(table.dtype)) for table in tables(workload)]
-    call = builder.call_te(
-        lambda *tensors: compute(workload, *tensors), data, *constants, primfunc_name_hint="resize"
-    )
-    if all(isinstance(size, int) for size in dims(data)):
+
+    def define(counts: list[tirx.Expr], *tensors: te.Tensor) -> te.Tensor:
+        return compute(workload, *tensors, counts=counts)
+
+    counts = sizes.expressions(list(workload.out_shape))
+    call = builder.call_te(define, counts, data, *constants, primfunc_name_hint="resize")
+    if all(isinstance(size, int | sizes.Open) for size in dims(data)):
         origin.record_workload(builder, call, workload)
     return call
 
 
 def tables(workload: Resize) -> list[np.ndarray]:
-    """For each resized axis, its indices (-1 where outside) and, unless nearest, its weights."""
+    """For each resized axis, its indices (-1 where outside) and, unless nearest, its weights.
+
+    An axis of open size has none: the kernel makes them.
+    """
     arrays = []
-    for axis in workload.axes:
+    for axis in itertools.filterfalse(workload.is_open, workload.axes):
         taps = workload.taps(axis)
         arrays.append(np.where(taps.outside[:, None], np.int32(-1), taps.index))
         if workload.mode != "nearest":
@@ -36,13 +46,21 @@ def tables(workload: Resize) -> list[np.ndarray]:
     return arrays
 
 
-def compute(workload: Resize, data: te.Tensor, *table_tensors: te.Tensor) -> te.Tensor:
-    """Resize one axis after another, given `tables(workload)` as tensors."""
+def compute(
+    workload: Resize, data: te.Tensor, *table_tensors: te.Tensor, counts: Sequence[tirx.Expr] = ()
+) -> te.Tensor:
+    """Resize one axis after another, given `tables(workload)` as tensors.
+
+    `counts` is the result's shape, if the kernel has variables of its own for it.
+    """
     remaining = list(table_tensors)
     dtype, axes = str(data.dtype), workload.axes
     # Interpolated values are rounded to a narrow type once, after the last axis.
     between = dtype if workload.mode == "nearest" else _arithmetic_type(dtype)
     for axis in axes:
+        if workload.is_open(axis):
+            count = tirx.convert((counts or workload.out_shape)[axis])
+            remaining[:0] = resize_taps.tables(workload, axis, data.shape[axis], count)
         index = remaining.pop(0)
         weight = None if workload.mode == "nearest" else remaining.pop(0)
         data = _along(workload, axis, data, index, weight, dtype if axis == axes[-1] else between)
@@ -57,7 +75,7 @@ def _along(
     weight: te.Tensor | None,
     dtype: str,
 ) -> te.Tensor:
-    extrapolates = workload.taps(axis).outside.any()
+    extrapolates = not workload.is_open(axis) and workload.taps(axis).outside.any()
 
     def element(*at: tirx.Expr) -> tirx.Expr:
         def tap(number: int) -> tirx.Expr:

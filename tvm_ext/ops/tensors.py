@@ -6,25 +6,37 @@ import numpy as np
 import tvm
 from numpy.typing import ArrayLike, DTypeLike
 from tvm import relax, tirx
+from tvm_ffi import structural_equal
 
-
-class NotStatic(Exception):
-    """A size or a value is known only at run time."""
+from tvm_ext.support import sizes
+from tvm_ext.support.sizes import NotStatic as NotStatic
 
 
 def dims(tensor: relax.Expr) -> tuple[int | tirx.Expr, ...]:
-    """The shape: an int for each static size, an expression for each symbolic one."""
+    """The shape: an int for each static size, an `Open` for a named one, else an expression."""
     shape = getattr(tensor.ty, "shape", None)
     if not isinstance(shape, relax.ShapeExpr):
         raise NotStatic
-    return tuple(int(size) if isinstance(size, tirx.IntImm) else size for size in shape.values)
+    return tuple(map(_size, shape.values))
 
 
-def static(sizes: Sequence[int | tirx.Expr]) -> tuple[int, ...]:
-    """`sizes`, if none is symbolic."""
-    if not all(isinstance(size, int) for size in sizes):
+def _size(given: tirx.Expr) -> int | tirx.Expr:
+    try:
+        return sizes.whole(given)
+    except NotStatic:
+        return given
+
+
+def static(shape: Sequence[int | tirx.Expr]) -> tuple[int, ...]:
+    """`shape`, if no size is symbolic."""
+    if not all(isinstance(size, int) for size in shape):
         raise NotStatic
-    return tuple(sizes)
+    return tuple(shape)
+
+
+def named(shape: Sequence[int | tirx.Expr]) -> tuple[sizes.Size, ...]:
+    """`shape`, if every size is static or follows from named ones."""
+    return tuple(map(sizes.whole, shape))
 
 
 def dtype_of(tensor: relax.Expr) -> str:
@@ -45,7 +57,17 @@ def value_of(tensor: relax.Expr) -> np.ndarray | None:
 def reshape(tensor: relax.Expr, shape: Sequence[int | tirx.Expr]) -> relax.Expr:
     """A reshape that leaves a constant constant."""
     value = value_of(tensor)
-    return relax.op.reshape(tensor, list(shape)) if value is None else const(value.reshape(shape))
+    if value is None:
+        return relax.op.reshape(tensor, sizes.expressions(list(shape)))
+    return const(value.reshape(shape))
+
+
+def restated(tensor: relax.Expr, shape: Sequence[sizes.Size]) -> relax.Expr:
+    """`tensor` with its open sizes spelt as in `shape`: Relax does not know the rules on them."""
+    wanted = relax.ShapeExpr(list(shape))
+    if structural_equal(tensor.ty.shape.values, wanted.values):
+        return tensor
+    return relax.op.reshape(tensor, wanted)
 
 
 def transpose(tensor: relax.Expr, axes: Sequence[int]) -> relax.Expr:
@@ -78,6 +100,10 @@ def pad_or_crop(
         return data
     begin = [max(-margins[axis][0], 0) for axis in axes]
     end = [dims(data)[axis] + min(margins[axis][1], 0) for axis in axes]
+    if sizes.is_open(end):
+        return builder.normalize(
+            relax.op.strided_slice(data, axes, begin, sizes.expressions(end), assume_inbound=True)
+        )
     return builder.normalize(relax.op.strided_slice(data, axes, begin, end))
 
 

@@ -1,9 +1,11 @@
 """The geometry that convolutions and pools share."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import NotStatic, is_open, larger
 
 Sizes = tuple[int, ...]
 
@@ -53,7 +55,7 @@ class Window:
         """This window, padded to give ceil(size / stride) positions."""
         positions = [-(-size // stride) for size, stride in zip(sizes, self.strides, strict=True)]
         spans = zip(self.covered(positions), sizes, strict=True)
-        return self.padded_by([max(span - size, 0) for span, size in spans], odd_first=odd_first)
+        return self.padded_by([larger(span - size, 0) for span, size in spans], odd_first=odd_first)
 
     def positions(self, sizes: Sequence[int], *, ceil: bool = False) -> Sizes:
         """The output's sizes. `ceil` adds a last, partial window if it starts inside the input."""
@@ -69,6 +71,13 @@ class Window:
 
     def rounded_up(self, sizes: Sequence[int]) -> "Window":
         """This window, padded at the end so that rounding down gives what `ceil` would."""
+        if is_open(sizes):
+            after = tuple(
+                pad + step - 1 for pad, step in zip(self.after, self.strides, strict=True)
+            )
+            if any(map(operator.ge, after, self.reach)):  # The last window may not count.
+                raise NotStatic
+            return replace(self, after=after)
         spans = zip(self.covered(self.positions(sizes, ceil=True)), sizes, self.before, strict=True)
         return replace(self, after=tuple(max(span - size - pad, 0) for span, size, pad in spans))
 

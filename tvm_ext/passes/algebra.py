@@ -24,6 +24,7 @@ from tvm_ext.passes.graph import (
     Value,
     constant,
 )
+from tvm_ext.support.sizes import broadcast
 from tvm_ext.workloads.epilogue import KINDS, Step
 
 #: Relax's float operators that treat each element alone and take no attributes.
@@ -103,7 +104,7 @@ def elementwise(name: str, *inputs: Value) -> Value:
         with np.errstate(all="ignore"):
             result = ELEMENTWISE[name](*(each.array for each in inputs))
         return constant(np.asarray(result, inputs[0].dtype))
-    shape = np.broadcast_shapes(*(each.shape for each in inputs))
+    shape = broadcast(*(each.shape for each in inputs))
     if len(shape) == 4 and any(map(is_nhwc, inputs)):
         return in_nchw(inputs, lambda *turned: elementwise(name, *turned))
     if name in ("add", "multiply", "maximum", "minimum") and inputs[0].array is not None:

@@ -6,6 +6,7 @@ only nearly attention keeps its separate layers.
 
 import contextlib
 import math
+import operator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from tvm.target import Target
 from tvm_ext.passes import graph, select, viewing
 from tvm_ext.passes.anchors import Anchors, NotApplicableError
 from tvm_ext.passes.graph import Anchor, Elementwise, Reshape, Transpose, Users, Value, called
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Attention, Matmul, Softmax
 from tvm_ext.workloads.views import View
 
@@ -99,6 +101,8 @@ def _match(second: Value, users: Users) -> _Match | None:
 
 
 def _is_plain(view: View, shape: tuple[int, int, int]) -> bool:
+    if is_open((view, shape)):
+        return view == viewing.broadcast(shape, shape[:1])
     _, rows, columns = shape
     probes = np.indices((shape[0], min(rows, 2), min(columns, 2)), sparse=True)
     plain = View.plain(*shape)
@@ -182,7 +186,7 @@ def _leads_to_product(value: Value) -> bool:
 
 def _diagonal(mask: Value, kind: str, fill: float, shape: tuple[int, ...]) -> int | None:
     """For a constant mask that only hides the keys beyond a diagonal, that diagonal."""
-    if mask.array is None or fill > _HIDING:
+    if mask.array is None or fill > _HIDING or is_open(shape):
         return None
     visible = mask.array == (kind == "keep")  # An added mask is 0 there.
     if kind == "add" and not (visible | (mask.array <= _HIDING)).all():
@@ -198,17 +202,17 @@ def _diagonal(mask: Value, kind: str, fill: float, shape: tuple[int, ...]) -> in
 
 def _replace(product: Value, match: _Match, anchors: Anchors, absorbed: list[str]) -> None:
     """The layer writes its result in the order of any transpose that follows."""
-    last, places = product, np.arange(math.prod(product.shape)).reshape(product.shape)
-    result, order = product, places
+    last = result = product
+    back: list[viewing.Move] = []
     while len(match.users[last]) == 1 and (user := match.users[last][0]):
         if not isinstance(user.op, Reshape | Transpose):
             break
-        axes = user.op.axes if isinstance(user.op, Transpose) else range(order.ndim)
-        last, order = user, order.transpose(tuple(axes)).reshape(user.shape)
-        where = np.empty(places.size, int)
-        where[order.reshape(-1)] = places.reshape(-1)
-        view = viewing.evenly_spaced(where.reshape(places.shape), places.size, places.shape[:-2])
-        if view:
+        if isinstance(user.op, Transpose):
+            back.insert(0, operator.methodcaller("transpose", np.argsort(user.op.axes).tolist()))
+        else:
+            back.insert(0, operator.methodcaller("reshape", last.shape))
+        last = user
+        if view := viewing.moved(user.shape, back, product.shape[:-2]):
             result, match.tensors["out"] = user, (user, view)
     match.note(views=tuple(sorted((name, view) for name, (_, view) in match.tensors.items())))
     inputs = [match.tensors[each.name][0] for each in match.attention.inputs]

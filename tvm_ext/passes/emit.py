@@ -4,13 +4,14 @@ A value has a form for each layout that someone asks of it. It stays in float16 
 so, until a reader asks for another type.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tvm
-from tvm import relax, te, tirx
+from tvm import relax, sym, te, tirx
 
 from tvm_ext import workloads
 from tvm_ext.hardware.cpus import Cpu
@@ -37,6 +38,7 @@ from tvm_ext.passes.graph import (
 from tvm_ext.passes.kernels import Kernels
 from tvm_ext.passes.lift import Graph
 from tvm_ext.passes.runtime_array import RuntimeArray
+from tvm_ext.support import sizes
 from tvm_ext.workloads import Step
 
 
@@ -74,6 +76,9 @@ class Emitter:
             # These are emitted only when they are asked for, and often not at all.
             if not isinstance(value.op, Constant | Transpose | Reshape | Tuple):
                 made = self._make(value, forms)
+                if sizes.is_open(value.shape):
+                    shape = layouts.physical_shape(value.shape, forms.made, self.lanes)
+                    made = self._spelt(made, relax.ShapeExpr(list(shape)))
                 rounds = value in halves and isinstance(value.op, Elementwise | Step | Concat)
                 self._forms[value, forms.made] = self._cast(made, HALF) if rounds else made
         for var, value in block.outputs:
@@ -136,9 +141,16 @@ class Emitter:
     def _reshaped(self, expr: relax.Expr, shape: tuple[int, ...]) -> relax.Expr:
         """TVM would fuse two reshapes into a copy."""
         source = self._unreshaped.get(expr, expr)
-        result = self.builder.emit(relax.op.reshape(source, shape))
+        result = self.builder.emit(relax.op.reshape(source, sizes.expressions(shape)))
         self._unreshaped[result] = source
         return result
+
+    def _spelt(self, expr: relax.Expr, shape: relax.ShapeExpr) -> relax.Expr:
+        """`expr` under `shape`, if only the rules on named sizes say that it has that already."""
+        pairs = zip(expr.ty.shape.values, shape.values, strict=True)
+        if all(itertools.starmap(sym.Analyzer().can_prove_equal, pairs)):
+            return expr
+        return self.builder.emit(relax.op.reshape(expr, shape))
 
     def _emit_te(
         self, compute: Callable[..., te.Tensor], name: str, *args: relax.Expr
@@ -148,7 +160,9 @@ class Emitter:
     def _bind(self, var: relax.Var, value: Value) -> None:
         is_itself = isinstance(value.op, Outer) and value.op.expr.same_as(var)
         if var not in self._bound and not is_itself:
-            self.builder.emit_normalized(relax.VarBinding(var, self.form(value)))
+            form = self.form(value)
+            form = self._spelt(form, var.ty.shape) if sizes.is_open(value.shape) else form
+            self.builder.emit_normalized(relax.VarBinding(var, form))
             self._bound.add(var)
 
     def _make(self, value: Value, forms: propagation.Forms) -> relax.Expr:
@@ -203,9 +217,11 @@ class Emitter:
             wanted[0] = str(self._stored(inputs[0], kernel.layout).ty.dtype)
         arguments = kernel.arguments(list(zip(inputs, wanted, strict=True)), arrange, contents)
         exprs = [_const(each) if isinstance(each, np.ndarray) else each.expr for each in arguments]
+        if kernel.variables and (space := sizes.current.get()):
+            exprs += [each.astype("int32") for each in space.variables["int64"].values()]
         callee = self.kernels.function(anchor, kernel, arguments)
         dtypes = (each.dtype for each in workloads.results(anchor.workload))
-        types = list(map(relax.TensorType, kernel.out_shapes, dtypes))
+        types = list(map(relax.TensorType, sizes.expressions(kernel.out_shapes), dtypes))
         return self.builder.emit(relax.call_tir(callee, exprs, types), anchor.name)
 
     def _operands(self, value: Value) -> list[relax.Expr]:
@@ -234,7 +250,9 @@ class Emitter:
 
     def _concat(self, value: Value, axis: int, layout: str) -> relax.Expr:
         parts = [self.form(each, layout) for each in value.inputs]
-        contiguous = (layout, axis, value.shape[0]) == (BLOCKED, 1, 1)
+        contiguous = (layout, axis, value.shape[0]) == (BLOCKED, 1, 1) and not sizes.is_open(
+            value.shape
+        )
         if contiguous and value.dtype == "float32" and isinstance(self.kernels.hardware, Cpu):
             return self.builder.emit(concat_in_place.call(self.builder, parts))
         axis = graph.TO_NCHW[axis] if layout == CHANNELS_LAST else axis

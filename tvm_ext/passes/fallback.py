@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import tvm
 from tvm import relax, s_tir, te, tirx
@@ -15,9 +16,10 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layer import Details, Layer
 from tvm_ext.passes import output_views
 from tvm_ext.passes.kernels import OWN_KERNEL, finished, sealed
-from tvm_ext.support import progress
+from tvm_ext.support import progress, sizes
 from tvm_ext.support.errors import Error, gist
 from tvm_ext.support.relax_utils import bindings, is_static, op_name, static_shape, tensor_types
+from tvm_ext.workloads.base import text
 
 #: Scheduling a kernel takes time quadratic in the number of its operators.
 _MAX_FUSED = 32
@@ -46,7 +48,8 @@ def legalize(mod: tvm.IRModule) -> tvm.IRModule:
     """Every operator as a call of a PrimFunc, fused where that is safe."""
     transform = relax.transform
     steps = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()]
-    steps.append(transform.LegalizeOps())
+    # Fused, a reshape of open sizes would cost a division for each element. Alone it is a view.
+    steps.append(transform.LegalizeOps(skip_ops=["relax.reshape"] if sizes.current.get() else None))
     if _may_fuse(mod):
         steps += [transform.AnnotateTIROpPattern(), _fuse_ops, transform.FuseTIR()]
     steps += [output_views.rewrite, transform.RewriteDataflowReshape()]
@@ -132,7 +135,7 @@ def _generic(
     if name in overrides.pins.get():
         raise Error(f"{name} has no strategy, so it cannot be pinned.", "Use replace_schedule.")
     replaced = overrides.schedules.get().get(name)
-    inputs = binding.value.args[1].fields
+    inputs = [each for each in binding.value.args[1].fields if not _is_size(each)]
     static = is_static(binding.var.ty) and all(is_static(each.ty) for each in inputs)
     func = func.with_body(structural_map(func.body, (tirx.AttrStmt, _without_scope_mark)))
     result, implementation = func, "tvm"
@@ -161,6 +164,10 @@ def _generic(
     return result, Layer(name, None, implementation, reason, func, tensors, Details(name, summary))
 
 
+def _is_size(argument: relax.Expr) -> bool:
+    return sizes.current.get() is not None and tvm.ir.is_prim_expr(argument)
+
+
 def _without_scope_mark(note: tirx.AttrStmt) -> tirx.Stmt:
     """TVM's scans and scatters have a mark that its own code generator warns of."""
     return note.body if note.attr_key == "pragma_scope" else note
@@ -169,8 +176,8 @@ def _without_scope_mark(note: tirx.AttrStmt) -> tirx.Stmt:
 def _text(ty: relax.Type) -> str:
     if isinstance(ty, relax.TupleType):
         return ", ".join(map(_text, ty.fields))
-    sizes = getattr(getattr(ty, "shape", None), "values", "?")
-    return "x".join(str(getattr(size, "value", size)) for size in sizes) or "scalar"
+    given: Any = getattr(getattr(ty, "shape", None), "values", "?")
+    return text(static_shape(ty) or tuple(given))
 
 
 def _tensors(func: tirx.PrimFunc, inputs: int) -> list[te.Tensor]:

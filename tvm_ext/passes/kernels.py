@@ -20,7 +20,7 @@ from tvm_ext.kernels.registry import Schedule
 from tvm_ext.native import kernel_cache
 from tvm_ext.ops import origin
 from tvm_ext.passes.graph import Anchor
-from tvm_ext.support import progress
+from tvm_ext.support import progress, sizes
 from tvm_ext.support.errors import notice
 from tvm_ext.support.versions import package_stamp
 from tvm_ext.workloads import operands
@@ -79,6 +79,10 @@ class Kernels:
         if key not in self._made:
             definition = kernel.define(arguments)
             func = _scheduled(definition, replaced)
+            if kernel.variables:  # A call's results come last.
+                params, inputs, end = list(func.params), len(arguments), len(definition.shapes)
+                params = [*params[:inputs], *params[end:], *params[inputs:end]]
+                func = tirx.PrimFunc(params, func.body, attrs=func.attrs)
             self._made[key] = definition, self.builder.add_func(func, anchor.name)
         definition, callee = self._made[key]
         device = "host" if anchor.on_host else self.target.kind.name
@@ -112,6 +116,7 @@ def _scheduled(definition: Definition, replaced: Schedule | None) -> tirx.PrimFu
         facts = kernel.implementation.name, kernel.reads, kernel.writes, definition.shapes
         dtypes = [str(each.dtype) for each in definition.tensors]
         text = repr([package_stamp(), dtypes, kernel.workload, kernel.cfg.hardware, knobs, facts])
+        text += space.key if kernel.variables and (space := sizes.current.get()) else ""
         key = f"scheduled_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
         if stored := kernel_cache.get(key):
             return tvm.ir.load_json(zlib.decompress(stored).decode())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
@@ -13,6 +13,7 @@ from tvm_ext.ops import origin
 from tvm_ext.passes import algebra, recognisers
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.graph import Grid, Op, Opaque, Outer, Tuple, Value, constant
+from tvm_ext.support import sizes
 from tvm_ext.support.relax_utils import is_static, op_name, static_shape, tensor_types
 from tvm_ext.workloads.base import DTYPES, recognising
 from tvm_ext.workloads.quantized import BYTES, bounds
@@ -58,7 +59,10 @@ def _described(op: Op, inputs: list[Value], ty: relax.Type) -> Value:
 
 def _fits(values: Sequence[Value]) -> bool:
     """Whether a kernel of a strategy could take these."""
-    return all(it.dtype in DTYPES and 0 < math.prod(it.shape) <= _MAX_ELEMENTS for it in values)
+    counts = (math.prod(it.shape) for it in values)
+    # The rules on named sizes keep open ones within bounds.
+    sized = all(sizes.is_open(each) or 0 < each <= _MAX_ELEMENTS for each in counts)
+    return sized and all(it.dtype in DTYPES for it in values)
 
 
 def _are_floats(values: Sequence[Value]) -> bool:
@@ -77,7 +81,10 @@ class _Lifter:
         var, expr = binding.var, binding.value
         result = _described(Outer(var), [], var.ty)
         ordinary = isinstance(binding, relax.VarBinding) and (result.is_tensor or is_static(var.ty))
-        value = self._understand(expr, result) if ordinary else None
+        try:
+            value = self._understand(expr, result) if ordinary else None
+        except sizes.NotStatic:
+            value = None
         if value is None or (value.is_tensor, value.shape) != (result.is_tensor, result.shape):
             free = tuple(relax.analysis.free_vars(expr))
             given = (
@@ -88,7 +95,7 @@ class _Lifter:
             calls_out = isinstance(expr, relax.Call) and "packed" in (op_name(expr) or "packed")
             if not ordinary or calls_out:
                 self.kept.append(value)
-            elif all(each.array is not None for each in value.inputs):
+            elif all(x.array is not None for x in value.inputs) and not sizes.is_open(value.shape):
                 value = self._evaluated(expr, free) or value
         self.values[var] = value
 
@@ -152,7 +159,7 @@ class _Lifter:
             parts = self._of(expr.args[0])
             known = parts.op == Tuple() and all(each.shape for each in parts.inputs)
             axis = expr.attrs.axis
-            if not known or axis is None or not all(math.prod(p.shape) for p in parts.inputs):
+            if not known or axis is None or any(0 in p.shape for p in parts.inputs):
                 return None
             return algebra.concat(parts.inputs, int(axis) % expr.ty.ndim)
         tensors = [self._of(arg) for arg in expr.args if isinstance(arg.ty, relax.TensorType)]
@@ -193,6 +200,11 @@ class _Lifter:
             return None
         workload = workloads.from_json(note["workload"])
         tensors = list(map(self._of, inputs[: len(workload.inputs)]))
+        if "scales" in note:
+            shapes = {"shape": tensors[0].shape, "out_shape": static_shape(call.ty)}
+            if not sizes.is_open(tuple(shapes.values())):
+                return None
+            workload = replace(workload, **shapes, scales=tuple(note["scales"]))  # type: ignore[call-arg, arg-type]
         return recognisers.noted(self.anchors, workload, tensors) if _fits(tensors) else None
 
 
@@ -201,7 +213,7 @@ def _data_movement(name: str, call: relax.Call, tensors: list[Value]) -> Value |
     data, attrs, rank = tensors[0], call.attrs, len(tensors[0].shape)
     arrays = [each.array for each in tensors if each.array is not None]
     if name in _RESHAPES:
-        return algebra.reshape(data, tuple(map(int, call.ty.shape.values)))
+        return algebra.reshape(data, tuple(map(sizes.whole, call.ty.shape.values)))
     if name == "permute_dims":
         axes = range(rank)[::-1] if attrs.axes is None else attrs.axes
         return algebra.transpose(data, [int(axis) % rank for axis in axes])

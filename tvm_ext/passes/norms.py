@@ -29,6 +29,7 @@ from tvm_ext.passes.graph import (
     called,
     constant,
 )
+from tvm_ext.support.sizes import capped, is_open
 from tvm_ext.workloads import Norm, Relu, Step
 
 _ALGEBRAIC = ("add", "subtract", "multiply", "divide", "negative", "square", "sqrt", "rsqrt")
@@ -91,7 +92,11 @@ def _replace(root: Value, epsilon: float, users: Users, anchors: Anchors) -> Non
         if algebra.is_nhwc(x):
             x, axes = x.inputs[0], [TO_NHWC[axis] for axis in axes]
         is_last = axes == [len(x.shape) - 1]
-        if not (is_last or (axes == [1] and len(x.shape) == 4)) or x.shape[axes[0]] < 2:
+        if (
+            not (is_last or (axes == [1] and len(x.shape) == 4))
+            or is_open(x.shape[axes[0]])
+            or x.shape[axes[0]] < 2
+        ):
             continue
         trial = _Trial(x, axes[0], epsilon)
         trial.equate(variance, unclamped)
@@ -147,7 +152,7 @@ class _Trial:
 
     def __init__(self, x: Value, axis: int, epsilon: float) -> None:
         self._rank, self._axis, self._epsilon = len(x.shape), axis + 1, epsilon
-        shape = [size if at == axis else min(size, 2) for at, size in enumerate(x.shape)]
+        shape = [size if at == axis else capped(2, size) for at, size in enumerate(x.shape)]
         sizes = np.geomspace(math.sqrt(epsilon) or 1, 1e3, 6).reshape(-1, *[1] * self._rank)
         self._x = (np.random.default_rng(0).standard_normal((6, *shape)) + 0.5) * sizes
         self._known: dict[Value, np.ndarray | None] = {x: self._x}

@@ -17,6 +17,7 @@ from tvm_ext.passes import algebra, viewing
 from tvm_ext.passes.anchors import Anchors, NotApplicableError, recognises
 from tvm_ext.passes.graph import TO_NCHW, TO_NHWC, Value
 from tvm_ext.support.relax_utils import static_shape
+from tvm_ext.support.sizes import broadcast, is_open, whole
 from tvm_ext.workloads import Conv2D, Dense, Matmul, Pool2D, Relu, Resize, Workload
 from tvm_ext.workloads.base import Shape
 
@@ -24,7 +25,7 @@ _Item = TypeVar("_Item")
 
 
 def _ints(values: Iterable[SupportsInt]) -> tuple[int, ...]:
-    return tuple(map(int, values))
+    return tuple(map(whole, values))
 
 
 def _relaid(value: Value, source: str, dest: str) -> Value:
@@ -68,6 +69,8 @@ def _in_nchw(per_axis: Sequence[_Item]) -> tuple[_Item, ...]:
 
 def _convolution(anchors: Anchors, data: Value, weight: Value, conv: Conv2D) -> Value:
     """A border of zeros around `data` joins the padding."""
+    if is_open((conv.in_channels, weight.shape)):
+        raise NotApplicableError
     if not conv.transposed:
         data, border = algebra.split_spatial_pad(data)
         padding = tuple(map(sum, zip(conv.padding, border, strict=True)))
@@ -122,13 +125,13 @@ def _conv2d_transpose(
 
 @recognises("relax.matmul")
 def _matmul(anchors: Anchors, call: relax.Call, data: Value, weight: Value) -> Value | None:
-    if len(weight.shape) == 2:
+    if len(weight.shape) == 2 and not is_open(weight.shape):
         dense = Dense(data.shape, weight.shape[1])
         return anchors.layer(dense, data, algebra.transpose(weight, (1, 0)))
     # A vector is a matrix of one row on the left, and of one column on the right.
     left = algebra.with_rank(data, max(len(data.shape), 2))
     right = weight if len(weight.shape) > 1 else algebra.reshape(weight, (*weight.shape, 1))
-    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    stack = broadcast(left.shape[:-2], right.shape[:-2])
     sides = [viewing.see(each, stack) for each in (left, right)]
     shape, views = (*stack, left.shape[-2], right.shape[-1]), [each.view for each in sides]
     matmul = Matmul(shape, left.shape[-1], views[0], views[1], sides[0].scale * sides[1].scale)
@@ -144,7 +147,7 @@ def _pooling(
     if not _is_order_of(layout, "NCHW") or not _is_order_of(out_layout, "NCHW"):
         return None
     data = _relaid(data, layout, "NCHW")
-    out_size = tuple(int(call.ty.shape[out_layout.index(letter)]) for letter in "HW")
+    out_size = tuple(whole(call.ty.shape[out_layout.index(letter)]) for letter in "HW")
     pool = make(data.shape, out_size)
     return _relaid(anchors.layer(pool, data), "NCHW", out_layout) if pool else None
 
@@ -186,7 +189,7 @@ def _pool1d(anchors: Anchors, call: relax.Call, data: Value) -> Value | None:
 def _adaptive_pool2d(anchors: Anchors, call: relax.Call, data: Value) -> Value | None:
     def make(shape: tuple[int, ...], out_size: tuple[int, ...]) -> Pool2D | None:
         kernel, rests = zip(*map(divmod, shape[2:], out_size), strict=True)
-        return None if any(rests) else Pool2D(shape, "avg", kernel, out_size, kernel)
+        return None if rests != (0, 0) else Pool2D(shape, "avg", kernel, out_size, kernel)
 
     return _pooling(anchors, call, data, make)
 

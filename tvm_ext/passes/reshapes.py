@@ -117,7 +117,7 @@ def _pointwise(value: Value, bases: Sequence[Value | None]) -> Value | None:
         if is_whole and len(each.shape) == 4 and each.op != Reshape() and each.array is None:
             return None
         sizes = algebra.with_rank(each, len(value.shape)).shape
-        long = [at for at, size in enumerate(sizes) if size > 1]
+        long = [at for at, size in enumerate(sizes) if size != 1]
         run = _run(value.shape, range(long[0], long[-1] + 1), base.shape) if long else range(0)
         shape = [size if run and at in run else 1 for at, size in enumerate(base.shape)]
         if math.prod(shape) != math.prod(sizes):
@@ -143,7 +143,7 @@ def _global_average(mean: Value, base: Value, anchors: Anchors) -> Value | None:
     image, shape = base.inputs[0] if turned else base, mean.inputs[0].shape
     if len(image.shape) != 4 or not (run := _run(shape, graph.reduced_axes(mean), base.shape)):
         return None
-    if [base.shape[at] for at in run] != [size for size in image.shape[2:] if size > 1]:
+    if [base.shape[at] for at in run] != [size for size in image.shape[2:] if size != 1]:
         return None
     if not set(run) <= ({1, 2} if turned else {2, 3}):
         return None

@@ -8,6 +8,7 @@ import numpy as np
 from tvm import relax
 
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import whole
 
 
 def _flat(args: Sequence[Any]) -> list[int]:
@@ -20,7 +21,7 @@ class RuntimeArray:
     def __init__(self, builder: relax.BlockBuilder, expr: relax.Expr) -> None:
         self._builder = builder
         self.expr = expr if isinstance(expr, relax.Var) else builder.emit(expr)
-        self.shape = tuple(map(int, self.expr.ty.shape.values))
+        self.shape = tuple(map(whole, self.expr.ty.shape.values))
         self.dtype = np.dtype(str(self.expr.ty.dtype))
 
     def reshape(self, *shape: int | Sequence[int]) -> "RuntimeArray":

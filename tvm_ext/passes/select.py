@@ -13,6 +13,7 @@ from tvm_ext.passes.graph import Anchor, Choice
 from tvm_ext.passes.surroundings import Surroundings, pass_seconds
 from tvm_ext.records import record, store, versions
 from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Workload, operands
 
 
@@ -96,7 +97,7 @@ def _by_records(
     # stands in for the other layout's, or its rivals would win by default. Its knobs do not.
     layouts = [arrives, PLAIN if arrives == BLOCKED else BLOCKED] if offered[1:] else [arrives]
     for source in store.in_force(machine):
-        timed = store.timed_as(source, machine, offered, workload)
+        timed = store.timed_as(source, machine, offered, typical(workload))
         keys = {
             each.name: [store.key_of(machine, each, timed, layout) for layout in layouts]
             for each in offered

@@ -12,6 +12,7 @@ from tvm_ext.kernels import registry
 from tvm_ext.kernels.layouts import BLOCKED, PLAIN
 from tvm_ext.passes import propagation
 from tvm_ext.passes.graph import Anchor, Users, Value
+from tvm_ext.support.sizes import typical
 
 #: One more pass over a tensor: starting a kernel, and a strided load and store on one core.
 _START_SECONDS = 3e-6
@@ -23,7 +24,7 @@ _GPU_SPEEDUP = 2
 def pass_seconds(shape: tuple[int, ...], target: Target) -> float:
     """An estimate for a kernel that reads and writes a tensor of `shape` once."""
     speedup = targets.hardware(target).cores * (_GPU_SPEEDUP if targets.is_gpu(target) else 1)
-    return _START_SECONDS + math.prod(shape) * _SECONDS_PER_VALUE / speedup
+    return _START_SECONDS + typical(math.prod(shape)) * _SECONDS_PER_VALUE / speedup
 
 
 class Surroundings:

@@ -2,15 +2,16 @@
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 from tvm.target import Target
 
-from tvm_ext.passes import graph, walk, widening
+from tvm_ext.passes import graph, shape_rules, walk, widening
 from tvm_ext.passes.lift import Graph
 from tvm_ext.passes.surroundings import Surroundings
 from tvm_ext.records import store
+from tvm_ext.support.sizes import typical
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Site:
 
 def fused(mod: tvm.IRModule, target: Target, joins_chains: bool = True) -> dict[str, list[Graph]]:
     """For each function's name, its dataflow blocks after fusion and selection."""
+    return shape_rules.opening(mod, target, lambda opened: _fused(opened, target, joins_chains))
+
+
+def _fused(mod: tvm.IRModule, target: Target, joins_chains: bool) -> dict[str, list[Graph]]:
     target = widening.target_for(mod, target)
     builder, found = walk.builder_for(mod, target), defaultdict(list)
 
@@ -38,7 +43,7 @@ def fused(mod: tvm.IRModule, target: Target, joins_chains: bool = True) -> dict[
 
 
 def survey(mod: tvm.IRModule, target: Target, joins_chains: bool = True) -> list[Site]:
-    """The layers that go through the target's op strategies, as they are without records."""
+    """The layers that go through the target's op strategies, without records, at typical sizes."""
     sites, target = [], widening.target_for(mod, target)
     with store.applying(None), target:
         for block in itertools.chain(*fused(mod, target, joins_chains).values()):
@@ -46,5 +51,6 @@ def survey(mod: tvm.IRModule, target: Target, joins_chains: bool = True) -> list
             for value in graph.layers(block.roots):
                 if not value.anchor.on_host:
                     place = Surroundings(value, value, users, target)
-                    sites.append(Site(value.anchor, place.arrives, frozenset(place.wanted)))
+                    anchor = replace(value.anchor, workload=typical(value.anchor.workload))
+                    sites.append(Site(anchor, place.arrives, frozenset(place.wanted)))
     return sites

@@ -49,4 +49,4 @@ def _beside(other: Value, image: Value, rows: Value) -> Value | None:
     if other.shape == image.shape:
         return algebra.reshape(algebra.transpose(other, TO_NHWC), rows.shape)
     images, channels, *size = algebra.with_rank(other, 4).shape
-    return algebra.reshape(other, [channels]) if max(images, *size) == 1 else None
+    return algebra.reshape(other, [channels]) if {images, *size} == {1} else None

@@ -4,20 +4,25 @@ Rather than reason about each operator's strides, this moves an array of positio
 and then asks whether the result is evenly spaced.
 """
 
+import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import relax
 
 from tvm_ext.passes import algebra
 from tvm_ext.passes.graph import Elementwise, Opaque, Reshape, Transpose, Value, called
+from tvm_ext.passes.strided import Strided
+from tvm_ext.support.sizes import NotStatic, is_open, whole
 from tvm_ext.workloads.base import Shape
 from tvm_ext.workloads.views import View
 
-Move = Callable[[np.ndarray], np.ndarray]
+Places = np.ndarray | Strided
+Move = Callable[[Any], Places]
 _LONGEST_CHAIN = 12
 
 
@@ -34,18 +39,33 @@ def see(value: Value, stack: Shape) -> Seen:
     chain = list(itertools.islice(_chain(value), _LONGEST_CHAIN))
     for length in range(len(chain), 0, -1):
         base = chain[length - 1][0]
-        places = np.arange(math.prod(base.shape), dtype=np.int32).reshape(base.shape)
-        for _, move, _ in reversed(chain[:length]):
-            places = move(places)
-        if view := evenly_spaced(places, math.prod(base.shape), stack):
+        moves = [move for _, move, _ in reversed(chain[:length])]
+        if view := moved(base.shape, moves, stack, is_open(value.shape)):
             scale = math.prod(factor for _, _, factor in chain[:length])
             return Seen(flat(base), view, scale)
     return Seen(flat(value), broadcast(value.shape, stack), 1.0)
 
 
+def moved(shape: Shape, moves: Sequence[Move], stack: Shape, opens: bool = False) -> View | None:
+    """The view of a tensor of `shape` after `moves`, if it has one. They may make it open."""
+    size = math.prod(shape)
+    if opens or is_open((shape, stack)):
+        with contextlib.suppress(NotStatic):
+            return functools.reduce(_then, moves, Strided.plain(shape)).view(size, stack)
+        return None
+    places = np.arange(size, dtype=np.int32).reshape(shape)
+    return evenly_spaced(functools.reduce(_then, moves, places), size, stack)
+
+
+def _then(places: Any, move: Move) -> Any:
+    return move(places)
+
+
 def broadcast(shape: Shape, stack: Shape) -> View:
     """A plain tensor as matrices that are broadcast to `stack`, and along an axis of size 1."""
     *own, rows, columns = (1, 1, *shape)[-max(len(shape), 2) :]
+    if is_open((shape, stack)):
+        return Strided.plain((*own, rows, columns)).view(math.prod(shape), stack)
     starts = np.arange(math.prod(own)).reshape(own) * rows * columns
     digits = _digits(np.broadcast_to(starts, stack).reshape(-1))
     assert digits is not None
@@ -115,10 +135,16 @@ def _movement(value: Value) -> tuple[Value, Move] | None:
         case Opaque(binding=relax.VarBinding(value=relax.TupleGetItem() as item)):
             return _part(value, int(item.index))
     if given := called(value, "broadcast_to"):
-        return given[0], lambda places: np.broadcast_to(places, value.shape)
+        return given[0], functools.partial(_broadcast_to, shape=value.shape)
     if given := called(value, "strided_slice"):
-        return _slice(value, given[0])
+        with contextlib.suppress(NotStatic):
+            return _slice(value, given[0])
     return None
+
+
+def _broadcast_to(places: Places, shape: Shape) -> Places:
+    is_strided = isinstance(places, Strided)
+    return (Strided.broadcast_to if is_strided else np.broadcast_to)(places, shape)  # type: ignore[arg-type]
 
 
 def _call(value: Value) -> relax.Call:
@@ -128,7 +154,7 @@ def _call(value: Value) -> relax.Call:
 
 def _slice(value: Value, source: Value) -> tuple[Value, Move]:
     """A value of known shape has constant bounds."""
-    axes, *bounds = ([int(each) for each in arg.fields] for arg in _call(value).args[1:])
+    axes, *bounds = ([int(whole(each)) for each in arg.fields] for arg in _call(value).args[1:])
     cuts = [slice(None)] * len(source.shape)
     for axis, *parts in zip(axes, *bounds, strict=True):
         cuts[axis] = slice(*parts)
@@ -141,5 +167,6 @@ def _part(value: Value, index: int) -> tuple[Value, Move] | None:
         return None
     call = _call(value.inputs[0])
     axis = int(call.attrs.axis)
-    start = sum(int(field.shape[axis]) for field in list(call.ty.fields)[:index])
-    return given[0], lambda places: places.take(range(start, start + value.shape[axis]), axis)
+    start = sum(whole(field.shape[axis]) for field in list(call.ty.fields)[:index])
+    cuts = (*[slice(None)] * (axis % len(value.shape)), slice(start, start + value.shape[axis]))
+    return given[0], lambda places: places[cuts]

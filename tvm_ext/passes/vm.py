@@ -4,7 +4,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext.passes import concat_in_place, cuda_graph, routes
+from tvm_ext.passes import concat_in_place, cuda_graph, routes, shape_rules
 from tvm_ext.support.relax_utils import bindings
 
 
@@ -37,4 +37,6 @@ def finish(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         transform.VMShapeLower(),
         transform.AttachGlobalSymbol(),
     ]
-    return routes.attached(tvm.transform.Sequential(steps)(with_explicit_memory(mod)), target)
+    return routes.attached(
+        tvm.transform.Sequential(steps)(shape_rules.checking(with_explicit_memory(mod))), target
+    )

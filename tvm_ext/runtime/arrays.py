@@ -47,9 +47,9 @@ def _load(file: BinaryIO, path: Path) -> dict[str, np.ndarray]:
 
 
 def random_inputs(signature: Signature) -> list[np.ndarray]:
-    """Seeded inputs: floats from 0 to 1, and small whole numbers."""
+    """Seeded inputs: floats from 0 to 1, and small whole numbers. Named sizes are typical."""
     rng, arrays = np.random.default_rng(0), []
-    for port in signature.inputs:
+    for port in signature.typical_inputs():
         if not port.is_fixed:
             raise Error(f"The shape of {port.name!r} is not fixed.", "Give --inputs.")
         top = {"float": 1, "uint8": 256, "int8": 128}.get(port.dtype.replace("float32", "float"), 2)

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +15,16 @@ from tvm_ext.runtime import pool
 from tvm_ext.runtime.library import Library, tvm_runtime
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support.errors import Error
+from tvm_ext.support.named_sizes import Rule
 
 #: A library's symbols, which docs/formats.md describes.
 ENTRY, ARENA_BYTES, WEIGHTS = "tvm_ext_calls", "tvm_ext_arena_bytes", "tvm_ext_weights"
+OPEN_ENTRY, PLAN, PLAN_LENGTH = "tvm_ext_open_calls", "tvm_ext_plan", "tvm_ext_plan_length"
 
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
+_Planner = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2)
+#: How far an error looks for a size that would do.
+_NEAR = 1024
 _BACKEND = ("AllocWorkspace", "FreeWorkspace", "ParallelLaunch", "ParallelBarrier")
 
 
@@ -32,6 +39,50 @@ def aligned(size: int) -> tuple[np.ndarray, int]:
     return room[skipped : skipped + size], address + skipped
 
 
+class _Plan(NamedTuple):
+    """What one call needs. `numbers` is what the library worked out for its open sizes."""
+
+    arena_bytes: int
+    shapes: Sequence[Sequence[int]]
+    numbers: "ctypes.Array[ctypes.c_int64] | None" = None
+
+
+def _fixed_plan(library: Library, signature: Signature) -> Callable[[Sequence[np.ndarray]], _Plan]:
+    plan = _Plan(library.size(ARENA_BYTES), [port.fixed_shape for port in signature.outputs])
+    return lambda _: plan
+
+
+class _OpenPlans:
+    def __init__(self, library: Library, signature: Signature) -> None:
+        self._signature, self._planner = signature, _Planner(library.address(PLAN))
+        self._sizes = ctypes.c_int64 * len(signature.sizes)
+        self._numbers = ctypes.c_int64 * library.size(PLAN_LENGTH)
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> _Plan:
+        sizes, numbers = self._signature.sizes_in([x.shape for x in inputs]), self._numbers()
+        if broken := self._planner(self._sizes(*sizes.values()), numbers):
+            raise self._refusal(sizes, self._signature.rules[broken - 1])
+        rest = itertools.islice(iter(numbers), 1, None)
+        ranks = (len(port.shape or ()) for port in self._signature.outputs)
+        return _Plan(numbers[0], [tuple(itertools.islice(rest, rank)) for rank in ranks], numbers)
+
+    def _refusal(self, sizes: dict[str, int], rule: Rule) -> Error:
+        """With the nearest values of one name that break no rule on it."""
+
+        def suits(name: str, value: int) -> bool:
+            broken = self._planner(self._sizes(*(sizes | {name: value}).values()), self._numbers())
+            return not broken or name not in self._signature.rules[broken - 1].names
+
+        remedy = "Resize or pad the input."
+        for name in rule.names[:1] * (len(rule.names) == 1):
+            sides = (range(sizes[name], sizes[name] + way * _NEAR, way) for way in (-1, 1))
+            nearest = (next((x for x in side if suits(name, x)), None) for side in sides)
+            if found := " or ".join(f"{name}={each}" for each in nearest if each):
+                remedy = f"Resize or pad the input, as to {found}."
+        given = ", ".join(f"{name}={sizes[name]}" for name in rule.names)
+        return Error(f"The model cannot take {given}: {rule.text}.", remedy)
+
+
 class Calls:
     """Threads may call it at once: each borrows an arena. A saved library has its own `weights`."""
 
@@ -42,9 +93,12 @@ class Calls:
             library.point(name, ctypes.cast(tvm_runtime()[name], ctypes.c_void_p).value or 0)
         self._adopted = pool.adopt(library)
         self._kept = library, weights
-        self._entry, self._arena_bytes = _Entry(library.address(ENTRY)), library.size(ARENA_BYTES)
+        self._entry = _Entry(library.address(OPEN_ENTRY if signature.sizes else ENTRY))
+        self._planned = (
+            _OpenPlans(library, signature) if signature.sizes else _fixed_plan(library, signature)
+        )
         self._weights = library.address(WEIGHTS) if weights is None else weights.ctypes.data
-        self._outputs = [(port.fixed_shape, port.numpy_dtype) for port in signature.outputs]
+        self._dtypes = [port.numpy_dtype for port in signature.outputs]
         self._addresses = ctypes.c_void_p * (len(signature.inputs) + len(signature.outputs))
         self._arenas: list[tuple[np.ndarray, int]] = []
         #: A burst of callers leaves no more arenas behind than this.
@@ -53,23 +107,27 @@ class Calls:
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         inputs = [each if each.flags.aligned else each.copy() for each in inputs]
         addresses, outputs = [each.ctypes.data for each in inputs], []
-        for shape, dtype in self._outputs:
+        plan = self._planned(inputs)
+        for shape, dtype in zip(plan.shapes, self._dtypes, strict=True):
             room, address = aligned(math.prod(shape) * dtype.itemsize)
             outputs.append(np.ndarray(shape, dtype, room))
             addresses.append(address)
         try:
             arena = self._arenas.pop()
         except IndexError:
-            arena = aligned(self._arena_bytes)
+            arena = aligned(plan.arena_bytes)
+        if len(arena[0]) < plan.arena_bytes:
+            del arena
+            arena = aligned(plan.arena_bytes)
         # The call holds all that it uses, in case this thread is interrupted while it waits.
-        run = functools.partial(self._run, addresses, arena[1], (arena, inputs, outputs))
+        run = functools.partial(self._run, addresses, arena[1], plan, (arena, inputs, outputs))
         pool.call(run, self._adopted)
         if len(self._arenas) < self._most_arenas:
             self._arenas.append(arena)
         return outputs
 
-    def _run(self, addresses: list[int], arena: int, _held: object) -> None:
-        if self._entry(self._addresses(*addresses), arena, self._weights):
+    def _run(self, addresses: list[int], arena: int, plan: _Plan, _held: object) -> None:
+        if self._entry(self._addresses(*addresses), arena, self._weights, plan.numbers):
             raise Error(f"The model failed on these inputs: {_raised()}")
 
 

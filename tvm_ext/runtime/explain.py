@@ -23,6 +23,10 @@ def render(manifest: Manifest) -> str:
         ]
     lines += [f"input   {port}" for port in manifest.signature.inputs]
     lines += [f"output  {port}" for port in manifest.signature.outputs]
+    lines += [
+        f"size    {it.name}: typically {it.typical}{f', at most {it.most}' if it.most else ''}"
+        for it in manifest.signature.sizes
+    ]
     if manifest.layers:
         rows = [_HEADINGS, *map(_cells, manifest.layers)]
         table = aligned(_with_devices(manifest.layers) if manifest.on_gpu else rows)

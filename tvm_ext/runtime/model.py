@@ -126,7 +126,7 @@ class _Loaded:
         self.manifest = saved.manifest_in(self._library.file, label)
 
     def start(self, device: int | str | None) -> Run:
-        if self._library.address(calls.ENTRY):
+        if self._library.address(calls.ENTRY) or self._library.address(calls.OPEN_ENTRY):
             return calls.Calls(self._library, self.manifest.signature)
         from tvm_ext.runtime import vm
 

@@ -15,9 +15,11 @@ from tvm_ext.runtime import elf
 from tvm_ext.runtime.signature import Port, Signature
 from tvm_ext.support import files
 from tvm_ext.support.errors import Error
+from tvm_ext.support.named_sizes import Named, Rule
 from tvm_ext.support.versions import SUPPORTED
 
-FORMAT = 1
+#: A model with named sizes has the second, which older readers then refuse by name.
+FORMAT, OPEN_FORMAT = 1, 2
 MANIFEST_FUNCTION = "tvm_ext_manifest"
 _MARKER = "TVM_EXT_MANIFEST"
 _UNSEALED = "00000000"
@@ -51,7 +53,10 @@ class Manifest:
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(self)
-        return {"format": FORMAT, **fields.pop("signature"), **fields}
+        signature = fields.pop("signature")
+        if not self.signature.sizes:
+            del signature["sizes"], signature["rules"]
+        return {"format": OPEN_FORMAT if self.signature.sizes else FORMAT, **signature, **fields}
 
     def text(self) -> str:
         """As it is stored. It ends with room for the checksum, which `seal` fills in."""
@@ -114,7 +119,10 @@ def manifest_in(file: BinaryIO, path: files.PathLike) -> Manifest:
     try:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
             stored = _verified(contents, path)
-        signature = Signature(*(tuple(map(_port, stored[side])) for side in ("inputs", "outputs")))
+        inputs, outputs = (tuple(map(_port, stored[side])) for side in ("inputs", "outputs"))
+        sizes = tuple(Named(x["name"], x["typical"], x["most"]) for x in stored.get("sizes", ()))
+        rules = tuple(Rule(tuple(x["names"]), x["text"]) for x in stored.get("rules", ()))
+        signature = Signature(inputs, outputs, sizes, rules)
         facts = stored["arch"], tuple(stored["features"]), stored["target"]
         return Manifest(*facts, signature, stored["layers"], stored["tvm"])
     except OSError as error:
@@ -128,7 +136,7 @@ def _verified(contents: mmap.mmap, path: files.PathLike) -> dict[str, Any]:
         raise ValueError
     span = _text_span(contents, path)
     stored = json.loads(contents[span.start : span.stop])
-    if stored["format"] != FORMAT:
+    if stored["format"] not in (FORMAT, OPEN_FORMAT):
         raise Error(f"{path} has format {stored['format']}, a newer one.", "Upgrade tvm_ext.")
     # The first release wrote none.
     if "checksum" in stored and int(stored["checksum"], 16) != elf.checksum(

@@ -1,12 +1,13 @@
 """A model's inputs and outputs, and the checking of the arrays that a user passes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support.named_sizes import Named, Rule
 
 if TYPE_CHECKING:
     from tvm import relax
@@ -101,12 +102,16 @@ class Signature:
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    #: The named sizes and, once the model is compiled, what they must meet.
+    sizes: tuple[Named, ...] = ()
+    rules: tuple[Rule, ...] = ()
 
     @classmethod
     def of(cls, main: "relax.Function") -> "Signature":
         """The signature of a Relax function, under the names that its importer recorded."""
         from tvm import relax
 
+        from tvm_ext.support import size_rules
         from tvm_ext.support.relax_utils import tensor_types
 
         if not all(isinstance(param.ty, relax.TensorType) for param in main.params):
@@ -114,10 +119,33 @@ class Signature:
         results = tensor_types(main.ret_ty)
         inputs = _names(main, INPUT_NAMES, [param.name for param in main.params])
         outputs = _names(main, OUTPUT_NAMES, [f"output_{index}" for index in range(len(results))])
-        return cls(
-            tuple(_port(name, param.ty) for name, param in zip(inputs, main.params, strict=True)),
-            tuple(map(_port, outputs, results)),
-        )
+        with size_rules.within(rules := size_rules.Rules.of(main)):
+            return cls(
+                tuple(_port(name, it.ty) for name, it in zip(inputs, main.params, strict=True)),
+                tuple(map(_result, outputs, results)),
+                tuple(rules.names.values()) if rules else (),
+            )
+
+    def sizes_in(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """The value of each of `sizes`, in order, given the shapes of the inputs."""
+        found: dict[str, tuple[int, str]] = {}
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            for name, size in zip(port.shape or (), shape, strict=True):
+                if isinstance(name, str) and found.setdefault(name, (size, port.name))[0] != size:
+                    raise Error(
+                        f"The size {name} is {found[name][0]} in the input {found[name][1]!r}, "
+                        f"but {size} in {port.name!r}.",
+                        "Give it one value, or compile the model with two names.",
+                    )
+        return {each.name: found[each.name][0] for each in self.sizes}
+
+    def typical_inputs(self) -> list[Port]:
+        """The inputs, with each named size at its typical value."""
+        usual: dict[int | str, int | None] = {each.name: each.typical for each in self.sizes}
+        return [
+            replace(port, shape=port.shape and tuple(usual.get(x) or x for x in port.shape))
+            for port in self.inputs
+        ]
 
     def bind(self, args: Sequence[Given], kwargs: Mapping[str, Given]) -> list[np.ndarray]:
         """`ordered`, as arrays."""
@@ -150,7 +178,20 @@ def _names(main: "relax.Function", attr: str, defaults: list[str]) -> list[str]:
     return recorded if len(recorded) == len(defaults) else defaults
 
 
+def _result(name: str, ty: "relax.Type") -> Port:
+    """A size that follows from named ones is given by its formula."""
+    from tvm_ext.support.relax_utils import static_shape
+
+    if (shape := static_shape(ty)) is None:
+        return _port(name, ty)
+    return Port(name, tuple(x if isinstance(x, int) else str(x) for x in shape), str(ty.dtype))
+
+
 def _port(name: str, ty: "relax.Type") -> Port:
     sizes = getattr(getattr(ty, "shape", None), "values", None)
-    shape = None if sizes is None else tuple(getattr(size, "value", str(size)) for size in sizes)
+    shape = (
+        None
+        if sizes is None
+        else tuple(getattr(size, "value", getattr(size, "name", str(size))) for size in sizes)
+    )
     return Port(name, shape, str(getattr(ty, "dtype", "")))

@@ -55,6 +55,8 @@ class Machines:
         self._idle: list[_Machine] = []
 
     def __call__(self, inputs: Sequence[Given]) -> list[Given]:
+        if self._manifest.signature.sizes:
+            self._manifest.signature.sizes_in([each.shape for each in inputs])
         if self._manifest.on_gpu:
             forking.check_gpu_usable()
         library = next(map(device_tensors.library_of, filter(is_on_cuda, inputs)), None)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
+
+from tvm_ext.support import sizes
 
 
 def op_name(expr: Any) -> str:
@@ -29,17 +31,19 @@ def bindings(expr: Any) -> Iterator[relax.Binding]:
 
 
 def static_shape(ty: Any) -> tuple[int, ...] | None:
-    """The shape of a tensor type, if all of it is known."""
+    """The shape of a tensor type, if all of it is known, or follows from named sizes."""
     if not isinstance(ty, relax.TensorType) or not isinstance(ty.shape, relax.ShapeExpr):
         return None
-    sizes = ty.shape.values
-    return tuple(map(int, sizes)) if all(isinstance(s, tirx.IntImm) for s in sizes) else None
+    try:
+        return tuple(map(sizes.whole, ty.shape.values))
+    except sizes.NotStatic:
+        return None
 
 
 def byte_count(shape: Sequence[int], dtype: object) -> int:
     """The size of an array."""
     element = tvm.DataType(str(dtype))
-    return math.prod(map(int, shape)) * -(-element.bits * element.lanes // 8)
+    return math.prod(map(sizes.whole, shape)) * -(-element.bits * element.lanes // 8)
 
 
 def size_in_bytes(ty: relax.Type) -> int | None:

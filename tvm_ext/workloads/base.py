@@ -9,6 +9,7 @@ import numpy as np
 import tvm
 
 from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support.sizes import is_open, whole
 
 if TYPE_CHECKING:
     from tvm import relax
@@ -56,7 +57,7 @@ class Operand:
             raise Error(
                 f"{self.name} has the unknown role {self.role!r}.", suggest(str(self.role), ROLES)
             )
-        object.__setattr__(self, "shape", tuple(map(int, self.shape)))
+        object.__setattr__(self, "shape", tuple(map(whole, self.shape)))
         if self.channel_axis is not None:
             if not -len(self.shape) <= self.channel_axis < len(self.shape):
                 raise Error(
@@ -120,7 +121,8 @@ class Workload:
 
 
 def text(shape: Shape) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+    """With spaces if a size is open, since its name may have an x."""
+    return (" x " if is_open(shape) else "x").join(map(str, shape)) or "scalar"
 
 
 def describe(workload: Workload) -> str:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads.base import Operand, Workload, describe, text
 
 
@@ -30,6 +31,7 @@ class Resize(Workload):
     `out / in` wherever `in * scale` is not whole. `axes` and aspect-ratio policies are resolved
     into these fields on import. ONNX divides a coordinate by the scale; with `by_reciprocal` it is
     multiplied by 1 / scale, as in PyTorch and TFLite, which can move a tie of a nearest resize.
+    Along an axis of open size, a scale of 0 stands for `out / in`.
     """
 
     op: ClassVar[str] = "resize"
@@ -53,9 +55,22 @@ class Resize(Workload):
         return tuple(
             axis
             for axis, size in enumerate(self.shape)
-            if size != self.out_shape[axis]
-            or not np.array_equal(self._coordinates(axis), np.arange(size))
+            if size != self.out_shape[axis] or self._moves(axis)
         )
+
+    def _moves(self, axis: int) -> bool:
+        if is_open(self.shape[axis]):
+            return self.scales[axis] not in (0, 1)
+        return not np.array_equal(self._coordinates(axis), np.arange(self.shape[axis]))
+
+    def is_open(self, axis: int) -> bool:
+        """Whether the taps of `axis` must wait for run time."""
+        return is_open((self.shape[axis], self.out_shape[axis]))
+
+    def __post_init__(self) -> None:
+        sides = enumerate(zip(self.scales, self.shape, self.out_shape, strict=False))
+        scales = (it if it or self.is_open(at) else new / old for at, (it, old, new) in sides)
+        object.__setattr__(self, "scales", tuple(scales))
 
     def taps(self, axis: int) -> Taps:
         """The table for one axis."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads.base import Workload, classes
 from tvm_ext.workloads.conv2d import Conv2D
 from tvm_ext.workloads.epilogue import Step
@@ -13,8 +14,11 @@ Data = Any
 
 
 def to_json(workload: Workload, defaults: bool = True) -> dict[str, Data]:
-    """The op and the fields; those that have their default only if asked, and never float32."""
-    return {"op": workload.op, **_fields(workload, defaults)}
+    """The op and the fields; those that have their default only if asked, and never float32.
+
+    An open size is given by its typical value, which is what records are made for.
+    """
+    return {"op": workload.op, **_fields(typical(workload), defaults)}
 
 
 def _fields(value: Workload | Step, defaults: bool) -> dict[str, Data]:

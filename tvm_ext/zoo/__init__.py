@@ -1,10 +1,12 @@
 """Built-in models, made in code, that can be named wherever a model file can."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tvm_ext.support.errors import Error, suggest
+from tvm_ext.support.named_sizes import Named
 
 if TYPE_CHECKING:
     import onnx
@@ -30,7 +32,7 @@ def is_builtin(name: object) -> bool:
     return isinstance(name, str | Path) and str(name) in NAMES and not Path(name).is_file()
 
 
-def build(name: str, shapes: Mapping[str, Sequence[int]] | None = None) -> "onnx.ModelProto":
+def build(name: str, shapes: Mapping[str, Sequence[int | str]] | None = None) -> "onnx.ModelProto":
     """The built-in model `name`, whose one input "x" has the usual shape or the one in `shapes`."""
     # These import onnx, which `import tvm_ext` must not wait for.
     from tvm_ext.zoo import networks, weights
@@ -40,10 +42,16 @@ def build(name: str, shapes: Mapping[str, Sequence[int]] | None = None) -> "onnx
         raise Error(f"There is no built-in model {name!r}.", suggest(name, NAMES))
     family, _, variant = name.partition(":")
     network = networks.NETWORKS[family]
-    for given in shapes or {}:
-        if given != "x":
-            raise Error(f"{name} has no input named {given!r}.", suggest(given, ["x"]))
-    shape = tuple((shapes or {}).get("x", network.usual))
+    for put in shapes or {}:
+        if put != "x":
+            raise Error(f"{name} has no input named {put!r}.", suggest(put, ["x"]))
+    given = (shapes or {}).get("x", network.usual)
+    usual = itertools.chain(network.usual, itertools.repeat(1))
+    # The importer then leaves the named ones open.
+    shape = tuple(
+        Named.parse(size).typical or own if isinstance(size, str) else size
+        for size, own in zip(given, usual, strict=False)
+    )
     if not network.takes(shape):
         raise Error(
             f"{name} cannot take an input of shape {list(shape)}.",

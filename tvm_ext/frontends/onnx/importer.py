@@ -20,7 +20,8 @@ from tvm_ext._tvm.builders import close_on_failure
 from tvm_ext.frontends.onnx import graphs, stored, walk
 from tvm_ext.frontends.onnx.ops import Node, dtypes
 from tvm_ext.frontends.onnx.ops.node import Value
-from tvm_ext.ops.tensors import NotStatic
+from tvm_ext.ops.tensors import NotStatic, dims, named
+from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error
 
 if TYPE_CHECKING:
@@ -91,6 +92,9 @@ def _parameters(
         importer._parse_graph_initializers(SimpleNamespace(initializer=plain))
     importer._parse_graph_input(SimpleNamespace(input=inputs))
     params = list(importer._inputs.values())
+    if rules := size_rules.active():
+        for put, param in zip(inputs, params, strict=True):
+            rules.hold(f"the input {put.name!r}", named(dims(param)))
     attrs: dict[str, object] = {"num_input": len(inputs)}
     if not importer._params:
         return params, attrs

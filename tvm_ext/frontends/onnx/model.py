@@ -9,9 +9,11 @@ from tvm.relax.frontend import onnx as frontend
 
 from tvm_ext.frontends import formats
 from tvm_ext.frontends.importing import Imported
-from tvm_ext.frontends.onnx import scales, stored
-from tvm_ext.frontends.shapes import Declared, Shapes, resolve
+from tvm_ext.frontends.onnx import pixel_shuffles, scales, stored
+from tvm_ext.frontends.shapes import Declared, Shapes, resolve_open
+from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error, gist
+from tvm_ext.support.sizes import expressions
 
 
 def load(path: Path) -> onnx.ModelProto:
@@ -36,11 +38,14 @@ def convert(model: onnx.ModelProto, shapes: Shapes) -> Imported:
         raise Error("The model's external data is not loaded.", "Give the model's path instead.")
     weights = {tensor.name for tensor in stored.initializers(model.graph)}
     declared = {put.name: _declared(put) for put in model.graph.input if put.name not in weights}
-    static = resolve(declared, shapes)
-    with warnings.catch_warnings():
+    settled, rules = resolve_open(declared, shapes)
+    model = pixel_shuffles.restored(model) if rules else model
+    with warnings.catch_warnings(), size_rules.within(rules):
         # TVM warns of each name that it rewrites and of the checker's every scruple.
         warnings.filterwarnings("ignore", module=r"tvm\.")
-        module = frontend.from_onnx(model, {name: list(shape) for name, shape in static.items()})
+        module = frontend.from_onnx(model, {x: expressions(list(settled[x])) for x in settled})
+    if rules:
+        module["main"] = rules.attached(module["main"])
     outputs = [output.name for output in model.graph.output]
     return Imported(module, list(declared), outputs, scales.of_ends(model.graph))
 

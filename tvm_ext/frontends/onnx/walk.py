@@ -12,10 +12,11 @@ from tvm import relax
 from tvm_ext.frontends import provenance, refusals
 from tvm_ext.frontends.onnx import graphs
 from tvm_ext.frontends.onnx import ops as onnx_ops
-from tvm_ext.frontends.onnx.ops import control, dtypes, quantized
-from tvm_ext.frontends.onnx.ops.node import Node, Value
-from tvm_ext.ops.array import Array
+from tvm_ext.frontends.onnx.ops import control, dtypes, open_sizes, quantized
+from tvm_ext.frontends.onnx.ops.node import Node, Sizes, Value
+from tvm_ext.ops.array import Array, emitting
 from tvm_ext.ops.tensors import NotStatic, const, dims
+from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error
 
 #: A model's own functions, by domain, name and overload.
@@ -69,7 +70,8 @@ class Walk:
             naming = refusals.converting(self.builder, proto.op_type, graphs.label(proto))
             with contextlib.nullcontext() if self.level == "definition" else naming:
                 self._bind(proto)
-        return [self._value(name) for name in graphs.names(body.output)]
+        with emitting(self.builder, "an output"):
+            return [open_sizes.tensor(self._value(name)) for name in graphs.names(body.output)]
 
     def _initialize(self, graph: onnx.GraphProto) -> None:
         for tensor in (*graph.initializer, *graph.sparse_initializer):
@@ -115,6 +117,10 @@ class Walk:
         proto, name = node.proto, onnx_ops.name_of(node.proto)
         if key_of(proto) in self.functions:
             return self._call(node, self.functions[key_of(proto)], "nested")
+        if size_rules.active():
+            if name == proto.op_type and (found := open_sizes.evaluate(node)):
+                return found
+            node = open_sizes.with_tensors(node)
         if node.opset > onnx_ops.LATEST_OPSET and onnx.defs.has(name):
             version = onnx.defs.get_schema(name, node.opset).since_version
             if version > onnx_ops.LATEST_OPSET or node.opset > onnx.defs.onnx_opset_version():
@@ -177,7 +183,7 @@ def _type(value: Value) -> onnx.TypeProto:
 
 
 def _bound(node: Node, result: Value) -> Value:
-    if not isinstance(result, relax.Expr):
+    if isinstance(result, Sizes) or not isinstance(result, relax.Expr):
         return result
     result = node.builder.normalize(result)
     refusals.check_result(result)

@@ -14,8 +14,9 @@ from tvm.tirx import Expr
 from tvm_ffi import structural_map
 
 from tvm_ext._tvm import stack
-from tvm_ext.kernels.lowering import bindings, borders, halves, prefetching, vector_math
+from tvm_ext.kernels.lowering import bindings, borders, halves, open_loops, prefetching, vector_math
 from tvm_ext.kernels.lowering.tir import find
+from tvm_ext.support import sizes
 from tvm_ext.support.relax_utils import op_name
 
 #: Buffers of up to this many bytes go on the stack, where LLVM can turn them into registers.
@@ -27,11 +28,12 @@ _Rewrite = tuple[type, Callable[..., Expr | tirx.Stmt]]
 def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) -> tirx.PrimFunc:
     """`func` without blocks. With `shapes`, callers pass its arguments under those instead."""
     mod = tvm.IRModule({"main": func.without_attr("global_symbol")})
+    is_open = sizes.current.get() and any(map(_is_open, func.params))
     for step in (
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
         s_tir.transform.ConvertBlocksToOpaque(),
-        s_tir.transform.CompactBufferAllocation(),
+        open_loops.compacted if is_open else s_tir.transform.CompactBufferAllocation(),
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
     ):
@@ -44,11 +46,18 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
         first += [(tirx.Mul, _divide_by_sigmoids_denominator), (tirx.Add, _one_plus_erf)]
         rewrites.append((tvm.ir.Call, _inline_math))
     body = structural_map(func.body, first)
+    if is_open:
+        body = open_loops.rewrite(body)
     body = structural_map(structural_map(body, rewrites), (tirx.BufferStore, bindings.hoist))
     func = func.with_body(body)
     if shapes:
         func = _called_with(func, shapes)
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]
+
+
+def _is_open(param: tirx.Var) -> bool:
+    shape = param.ty.shape if tirx.is_buffer_var(param) else [param]
+    return not all(isinstance(size, tirx.IntImm) for size in shape)
 
 
 def _shifted_ramp(index: tirx.Sub) -> Expr:
@@ -92,14 +101,17 @@ def _on_stack(allocation: tirx.AllocBuffer) -> tirx.Stmt:
 
 
 def _called_with(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]]) -> tirx.PrimFunc:
-    params, views = [], []
-    for inner, shape in zip(func.params, shapes, strict=True):
-        if tuple(map(int, inner.ty.shape)) == tuple(shape):
+    params, views, scalars = [], [], list(func.params)[len(shapes) :]
+    for inner, shape in zip(func.params, shapes, strict=False):
+        if tuple(map(sizes.whole, inner.ty.shape)) == tuple(shape):
             params.append(inner)
         else:
-            outer = tirx.decl_buffer(shape, inner.ty.dtype, inner.name, layout=None)
+            with sizes.in_a_kernel():
+                outer = tirx.decl_buffer(
+                    sizes.expressions(shape), inner.ty.dtype, inner.name, layout=None
+                )
             params.append(outer)
             views.append(tirx.DeclBuffer(inner, data=tirx.buffer_data(outer)))
     if not views:
         return func
-    return tirx.PrimFunc(params, tirx.SeqStmt([*views, func.body]), attrs=func.attrs)
+    return tirx.PrimFunc(params + scalars, tirx.SeqStmt([*views, func.body]), attrs=func.attrs)

@@ -45,10 +45,10 @@ def _is_interval(expr: Expr, var: tirx.Var) -> bool:
     return isinstance(expr, linear) and _is_interval(expr.a, var) and _is_interval(expr.b, var)
 
 
-def _terms(condition: Expr) -> Iterator[Expr]:
+def terms(condition: Expr) -> Iterator[Expr]:
     if isinstance(condition, tirx.And):
-        yield from _terms(condition.a)
-        yield from _terms(condition.b)
+        yield from terms(condition.a)
+        yield from terms(condition.b)
     else:
         yield condition
 
@@ -62,7 +62,7 @@ def _skip_border(loop: tirx.For) -> tirx.For:
     invariant = [
         term
         for condition in conditions
-        for term in _terms(condition)
+        for term in terms(condition)
         if uses(term, loop.loop_var) and not any(uses(term, var) for var in inner)
     ]
     body = tirx.IfThenElse(tirx.all(*invariant), loop.body, None) if invariant else loop.body

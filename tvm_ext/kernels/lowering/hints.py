@@ -2,16 +2,23 @@
 
 from collections.abc import Iterable
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
+from tvm_ext.support.sizes import is_open
+
 PEEL = "tvm_ext.peel"
+VERSION = "tvm_ext.version"
+SHARE = "tvm_ext.share"
 SKIP = "tvm_ext.skip"
 PREFETCH = "tvm_ext.prefetch"
 PREFETCH_HERE = "tvm_ext.prefetch_here"
 LOOK_AHEAD = "tvm_ext.look_ahead"
 
 LINE_BYTES = 64
+#: As the length of an axis of a stage that is placed within another: whatever that one reads.
+#: It is only a mark, which lowering removes; it leaves TVM room to multiply it by a stride.
+ENDLESS = 2**24 + 4099
 #: Positions among a kernel's arguments.
 INPUT, WEIGHTS = 0, 1
 
@@ -21,9 +28,26 @@ def peel(sch: s_tir.Schedule, loop: LoopRV, first: int = 0, last: int = 0) -> No
 
     The bounds checks and clamps of a border or a tail then vanish from the loop that remains. In
     a peeled tail they become constants, so that the part of a tile past the end is never computed.
+    With open sizes, each iteration chooses at run time between code with the checks and without.
     """
-    if first or last:
+    if is_open((first, last)) or not isinstance(sch.get(loop).extent, tirx.IntImm):
+        sch.annotate(loop, VERSION, 1)
+    elif first or last:
         sch.annotate(loop, PEEL, f"{first} {last}")
+
+
+def peel_tail(sch: s_tir.Schedule, loop: LoopRV, size: int, step: int) -> None:
+    """`peel` the last iteration of a loop that takes `size` in steps, if it may be partial."""
+    peel(sch, loop, last=size % step if is_open(size) else min(size % step, 1))
+
+
+def share(sch: s_tir.Schedule, loops: Iterable[LoopRV]) -> None:
+    """Fuse these loops of open length and run them in parallel, once all else is scheduled.
+
+    TVM could not follow the divisions of the fused loop. Nor does it check that this is safe.
+    """
+    for loop in loops:
+        sch.annotate(loop, SHARE, 1)
 
 
 def skip_border(sch: s_tir.Schedule, loop: LoopRV) -> None:

@@ -10,6 +10,7 @@ from tvm_ffi import structural_map
 
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.tir import find, substitute, uses, with_body
+from tvm_ext.support.sizes import typical, whole
 
 #: Far enough ahead to cover the latency of memory, however small a piece is.
 _MIN_AHEAD_BYTES = 4096
@@ -45,7 +46,7 @@ def _streaming(arguments: Sequence[tirx.Buffer], piece_loop: tirx.For) -> tirx.F
     iteration: int | Expr = 0
     for each in nest:
         iteration = iteration * each.extent + each.loop_var
-    stride = math.ceil(piece / math.prod(int(each.extent) for each in nest))
+    stride = math.ceil(piece / math.prod(typical(whole(each.extent)) for each in nest))
     # A prefetch never faults, so it may point past the end.
     requests = [
         _prefetch(start, iteration * stride + max(piece, _MIN_AHEAD_BYTES) + line)

@@ -14,6 +14,7 @@ from tvm_ext.frontends.onnx.ops import (
     layers,
     movement,
     norms,
+    open_sizes,
     quantized,
     recurrent,
     reductions,
@@ -21,9 +22,10 @@ from tvm_ext.frontends.onnx.ops import (
     signals,
     windows,
 )
-from tvm_ext.frontends.onnx.ops.node import Converted, Converter, Node, Value
+from tvm_ext.frontends.onnx.ops.node import Converted, Converter, Node, Sizes, Value
 from tvm_ext.ops.array import Array
 from tvm_ext.ops.tensors import NotStatic, cast, dtype_of
+from tvm_ext.support import size_rules
 
 __all__ = ["ACCEPTED", "EXPANDED", "LATEST_OPSET", "Node", "convert", "name_of"]
 
@@ -86,6 +88,8 @@ def name_of(proto: onnx.NodeProto) -> str:
 def convert(node: Node, stock: Callable[[Node], list[Value]]) -> list[Value]:
     """The node's outputs: folded, else from our converter, else from TVM's."""
     name = name_of(node.proto)
+    if name in open_sizes.CONVERTERS and any(isinstance(x, Sizes) for x in node.inputs):
+        return [open_sizes.CONVERTERS[name](node).expr]
     halves = [dtype_of(value) for value in node.inputs if _is_half(value)]
     if name in _IN_FLOAT32 and halves:
         wide = [_widened(node, x) if x is not None and _is_half(x) else x for x in node.inputs]
@@ -101,7 +105,8 @@ def convert(node: Node, stock: Callable[[Node], list[Value]]) -> list[Value]:
             found = CONVERTERS[name](node)
         except NotStatic:
             # TVM's converter would ignore the request for indices.
-            if name == "MaxPool" and node.wants(1):
+            # Nor does it state the rules that named sizes must meet.
+            if (name == "MaxPool" and node.wants(1)) or size_rules.active():
                 raise
     if found is None:
         return stock(node)

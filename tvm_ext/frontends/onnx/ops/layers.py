@@ -9,7 +9,7 @@ from tvm_ext.frontends.refusals import training_mode
 from tvm_ext.ops import guards
 from tvm_ext.ops.array import Array, call, full, iota, where
 from tvm_ext.ops.einsum import einsum
-from tvm_ext.ops.tensors import const, dims, dtype_of, static
+from tvm_ext.ops.tensors import const, dims, dtype_of, named, reshape
 from tvm_ext.support.errors import Error
 
 
@@ -35,10 +35,10 @@ def softmax(node: Node) -> relax.Expr:
     # Older opsets normalise over all the axes from `axis` on.
     shape = dims(node.data)
     axis = range(len(shape))[node.attr("axis", 1 if len(shape) > 1 else 0)]
-    if math.prod(static(shape[axis + 1 :])) == 1:
+    if math.prod(named(shape[axis + 1 :])) == 1:
         return operator(node.data, axis)
-    rows = relax.op.reshape(node.data, [*shape[:axis], math.prod(shape[axis:])])
-    return relax.op.reshape(operator(rows, -1), shape)
+    rows = reshape(node.data, [*shape[:axis], math.prod(shape[axis:])])
+    return reshape(operator(rows, -1), shape)
 
 
 def _double_log_softmax(data: relax.Expr, axis: int) -> relax.Expr:

@@ -19,9 +19,11 @@ from tvm_ext.ops.array import (
     element,
     iota,
     same,
+    site,
     where,
 )
-from tvm_ext.ops.tensors import NotStatic, const, dims, static
+from tvm_ext.ops.tensors import NotStatic, const, dims, named, static
+from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.errors import Error
 
 
@@ -34,13 +36,17 @@ def size(node: Node) -> relax.Expr:
 
 
 def reshape(node: Node) -> relax.Expr:
-    old, wanted = static(dims(node.data)), node.integers("shape", 1) or []
+    old, wanted = named(dims(node.data)), node.integers("shape", 1) or []
     keep_zero = node.attr("allowzero")
     new = [old[axis] if n == 0 and not keep_zero else n for axis, n in enumerate(wanted)]
+    for each in filter(sizes.is_open, new):
+        size_rules.require_at_least(site.get().node, each, 1)
     rest = math.prod(n for n in new if n != -1)
-    if new.count(-1) == 1 and rest:
+    if new.count(-1) == 1 and rest != 0:
         new[new.index(-1)] = math.prod(old) // rest
-    if math.prod(new) != math.prod(old) or min(new, default=0) < 0:
+    if sizes.is_open((old, new)):
+        size_rules.require_equal(site.get().node, math.prod(old), math.prod(new))
+    elif math.prod(new) != math.prod(old) or min(new, default=0) < 0:
         raise Error(
             f"it cannot reshape {list(old)} to {wanted}.",
             "If you changed the input shapes, export the model again with the new ones.",
@@ -52,14 +58,22 @@ def reshape(node: Node) -> relax.Expr:
 
 def slice_(node: Node) -> relax.Expr:
     starts, ends = node.integers("starts", 1) or [], node.integers("ends", 2) or []
-    sizes = dims(node.data)
-    axes = [range(len(sizes))[axis] for axis in node.integers("axes", 3) or range(len(starts))]
+    shape = dims(node.data)
+    axes = [range(len(shape))[axis] for axis in node.integers("axes", 3) or range(len(starts))]
     steps = node.integers("steps", 4) or [1] * len(starts)
-    if node.opset < 10 and not all(isinstance(sizes[axis], int) for axis in axes):
+    if sizes.is_open((shape, starts, ends)):
+        x = node.array()
+        for axis, start, stop, step in zip(axes, starts, ends, steps, strict=True):
+            # Going backwards ONNX clamps a start to the first element, where Python gives nothing.
+            if step < 0 and sizes.typical(start) < 0:
+                size_rules.require_at_least(site.get().node, x.shape[axis], -start)
+            x = x.slice(axis, start, stop, step)
+        return x.expr
+    if node.opset < 10 and not all(isinstance(shape[axis], int) for axis in axes):
         return relax.op.strided_slice(node.data, axes, starts, ends)
     begin, end = [], []
     for axis, start, stop, step in zip(axes, starts, ends, steps, strict=True):
-        (extent,) = static([sizes[axis]])
+        (extent,) = static([shape[axis]])
         # Going backwards ONNX clamps a start to the first element, where Python gives nothing.
         first, last, _ = slice(max(start, -extent), stop, step).indices(extent)
         if not range(first, last, step):
@@ -91,8 +105,8 @@ def expand(node: Node) -> Array:
     # TVM's converter would cut an axis down to a size of 1 that arrives at run time.
     wanted = selection.sizes_of(node.array(1).maximum(0))
     pairs = itertools.zip_longest(x.shape[::-1], wanted[::-1], fillvalue=1)
-    sizes = [new if same([old], [1]) else old for old, new in pairs][::-1]
-    return compute("expand", sizes, lambda at, source: element(source, at), x)
+    shape = [new if same([old], [1]) else old for old, new in pairs][::-1]
+    return compute("expand", shape, lambda at, source: element(source, at), x)
 
 
 def flatten(node: Node) -> Array:
@@ -104,6 +118,8 @@ def squeeze(node: Node) -> Array:
     x, axes = node.array(), node.integers("axes", 1)
     if axes is None:
         return x.reshape(*(size for size in static(x.shape) if size != 1))
+    for size in filter(sizes.is_open, (x.shape[axis] for axis in axes)):
+        size_rules.require_equal(site.get().node, size, 1)
     if any(isinstance(x.shape[axis], int) and x.shape[axis] != 1 for axis in axes):
         raise Error(f"it cannot drop the axes {axes} of shape {list(x.shape)}.")
     return x.squeeze(*axes)
@@ -122,9 +138,9 @@ def transpose(node: Node) -> Array:
 
 def split(node: Node) -> list[Array]:
     x, axis, count = node.array(), node.attr("axis", 0), len(node.proto.output)
-    (extent,) = static([x.shape[axis]])
+    (extent,) = named([x.shape[axis]])
     step = -(-extent // count)
-    even = [min(step, max(extent - at * step, 0)) for at in range(count)]
+    even = [sizes.smaller(step, sizes.larger(extent - at * step, 0)) for at in range(count)]
     return x.split(axis, node.integers("split", 1) or even)
 
 

@@ -12,10 +12,20 @@ from tvm import relax
 
 from tvm_ext.ops.array import Array
 from tvm_ext.ops.tensors import NotStatic, value_of
+from tvm_ext.support import sizes
 from tvm_ext.support.errors import Error
 
+
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """A small tensor whose elements, in an array of objects, follow from named sizes."""
+
+    array: np.ndarray
+    dtype: str
+
+
 #: What a name of the graph holds. None is an omitted input or an empty optional.
-Value: TypeAlias = "relax.Expr | None"
+Value: TypeAlias = "relax.Expr | Sizes | None"
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,8 @@ class Node:
         given = self.input(number)
         if given is None:
             return None
+        if isinstance(given, Sizes):
+            return given.array
         value = self.weights[given].numpy() if given in self.weights else value_of(given)
         if value is None:
             raise NotStatic
@@ -83,7 +95,7 @@ class Node:
     def integers(self, name: str, number: int) -> list[int] | None:
         """A list that old opsets keep in attribute `name`, and new ones in input `number`."""
         values = self.attr(name, self.constant(number))
-        return None if values is None else [int(value) for value in np.ravel(values)]
+        return None if values is None else list(map(sizes.whole, np.ravel(values)))
 
     def integer(self, name: str, number: int, default: int | None = None) -> int:
         """A number that is in attribute `name` or in input `number`."""

@@ -8,12 +8,16 @@ from tvm import relax
 
 from tvm_ext.frontends import limits
 from tvm_ext.frontends.onnx.ops.node import Converter, Node
-from tvm_ext.ops.array import Size
+from tvm_ext.ops.array import Size, site
 from tvm_ext.ops.resize import resize as emit_resize
 from tvm_ext.ops.tensors import NotStatic, dims, static
 from tvm_ext.support.errors import Error
+from tvm_ext.support.size_rules import require_at_least
+from tvm_ext.support.sizes import Open, is_open, typical
 from tvm_ext.workloads import Resize
 
+#: The largest denominator of a scale along an open axis.
+_FINEST_SCALE = 64
 _COORDINATE_MODES = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -76,7 +80,8 @@ def upsample(node: Node) -> relax.Expr:
     if node.choice("mode", "nearest", "linear", "bilinear") != "nearest":
         return emit_resize(node.builder, node.data, replace(whole, mode="linear"))
     # These opsets round down along an axis that grows, and up along one that shrinks.
-    small = tuple(map(min, whole.shape, whole.out_shape))
+    sides = zip(whole.shape, whole.out_shape, whole.scales, strict=True)
+    small = tuple(new if scale < 1 else old for old, new, scale in sides)
     down, up = (tuple(bound(scale, 1.0) for scale in whole.scales) for bound in (min, max))
     shrink = replace(whole, out_shape=small, scales=down, nearest_mode="ceil")
     data = node.builder.normalize(emit_resize(node.builder, node.data, shrink))
@@ -88,24 +93,44 @@ def _by_scales(node: Node, axes: list[int], given: np.ndarray) -> Resize:
         raise Error(f"it needs {len(axes)} positive scales, not {given.tolist()}.")
     scales = dict(zip(axes, given.tolist(), strict=True))
     shape = dims(node.data)
-    if any(not isinstance(shape[axis], int) and scale != 1 for axis, scale in scales.items()):
+    if any(_is_unnamed(shape[axis]) and scale != 1 for axis, scale in scales.items()):
         # TVM's converter derives the scale from the sizes, which is right only for a whole one.
         if node.opset >= 11 and _is_plain(node) and (given % 1 == 0).all():
             raise NotStatic
         raise Error("it resizes an axis of symbolic size.", "Give static input shapes.")
-    # The product is rounded to float32 first, so that 10 x 0.7 is 7.
-    sizes = {
-        axis: int(np.float32(scale) * np.float32(shape[axis]))
-        for axis, scale in scales.items()
-        if scale != 1
-    }
+    sizes = {axis: _scaled(shape[axis], scale) for axis, scale in scales.items() if scale != 1}
     return _geometry(shape, sizes, scales)
+
+
+def _is_unnamed(size: Size) -> bool:
+    return not isinstance(size, int | Open)
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    """The product is rounded to float32 first, so that 10 x 0.7 is 7."""
+    if not isinstance(size, Open):
+        return int(np.float32(scale) * np.float32(size))
+    above, below = scale.as_integer_ratio()
+    if below > _FINEST_SCALE:
+        raise Error(
+            f"it scales the open size {size} by {scale:g}, which float32 does not hold exactly.",
+            "Resize to sizes instead of by scales, or give a number in place of the name.",
+        )
+    require_at_least(site.get().node, 2**24 // above, size)  # Then nothing is rounded.
+    return size * above // below
 
 
 def _by_sizes(node: Node, axes: list[int], given: np.ndarray) -> Resize:
     if given.shape != (len(axes),):
         raise Error(f"it needs {len(axes)} sizes, not {given.tolist()}.")
     shape = dims(node.data)
+    if (
+        is_open((shape, given.tolist()))
+        and node.attr("keep_aspect_ratio_policy", "stretch") == "stretch"
+    ):
+        return _geometry(
+            shape, dict(zip(axes, given.tolist(), strict=True)), dict.fromkeys(axes, 0)
+        )
     if not _is_plain(node) and not all(isinstance(shape[axis], int) for axis in axes):
         raise Error("it resizes an axis of symbolic size.", "Give static input shapes.")
     old = dict(zip(axes, static([shape[axis] for axis in axes]), strict=True))
@@ -122,10 +147,10 @@ def _by_sizes(node: Node, axes: list[int], given: np.ndarray) -> Resize:
 
 
 def _geometry(shape: tuple[Size, ...], sizes: dict[int, int], scales: dict[int, float]) -> Resize:
-    # A symbolic axis is never resized here, so any size can stand in for it.
-    before = tuple(size if isinstance(size, int) else 1 for size in shape)
+    # An unnamed symbolic axis is never resized here, so any size can stand in for it.
+    before = tuple(1 if _is_unnamed(size) else size for size in shape)
     after = tuple(sizes.get(axis, size) for axis, size in enumerate(before))
-    limits.check_tensor("its result", after)
+    limits.check_tensor("its result", typical(after))
     if 0 in after:
         raise Error(f"it would shrink {list(before)} to the empty shape {list(after)}.")
     return Resize(before, after, tuple(scales.get(axis, 1.0) for axis in range(len(shape))))

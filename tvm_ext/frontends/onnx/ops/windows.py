@@ -9,17 +9,20 @@ from tvm import relax
 
 from tvm_ext.frontends import limits
 from tvm_ext.frontends.onnx.ops.node import Converter, Node
-from tvm_ext.ops import arithmetic, convolution, indexing, pooling, reductions, sampling
+from tvm_ext.ops import arithmetic, convolution, indexing, padding, pooling, reductions, sampling
 from tvm_ext.ops.array import Array, constant, full
-from tvm_ext.ops.tensors import const, dims, static
+from tvm_ext.ops.tensors import const, dims, named, static
 from tvm_ext.ops.window import Window
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import is_open
 
 
 def conv(node: Node) -> relax.Expr:
     weight = node.inputs[1]
     window = _sliding(node, static(dims(weight)[2:]))
-    result = convolution.conv(node.builder, node.data, weight, window, node.attr("group", 1))
+    static(dims(node.data)[1:2] if is_open(dims(node.data)) else ())
+    data, window = _with_fixed_padding(node, window, 0)
+    result = convolution.conv(node.builder, data, weight, window, node.attr("group", 1))
     return convolution.add_bias(node.emit(result), node.input(2), window)
 
 
@@ -61,8 +64,8 @@ def average_pool(node: Node) -> relax.Expr:
 def max_pool(node: Node) -> list[relax.Expr]:
     window = _sliding(node, node.attr("kernel_shape"))
     if node.attr("ceil_mode"):
-        window = window.rounded_up(static(dims(node.data)[2:]))
-    pooled = node.emit(pooling.max_pool(node.data, window))
+        window = window.rounded_up(named(dims(node.data)[2:]))
+    pooled = node.emit(pooling.max_pool(*_with_fixed_padding(node, window, -math.inf)))
     if not node.wants(1):
         return [pooled]
     batch, channels, *sizes = static(dims(node.data))
@@ -158,6 +161,16 @@ def _column_major(indices: relax.Expr, sizes: Sequence[int]) -> relax.Expr:
     return result
 
 
+def _with_fixed_padding(node: Node, window: Window, value: float) -> tuple[relax.Expr, Window]:
+    """SAME padding with a stride depends on the size. If that is open, the data is padded first."""
+    if not is_open(window):
+        return node.data, window
+    margins = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
+    none = (0,) * len(window.kernel)
+    padded = padding.by_open_margins(node.array(), margins, value)
+    return padded.expr, replace(window, before=none, after=none)
+
+
 def _auto_pad(node: Node) -> str:
     if node.attr("auto_pad") == "":
         return "NOTSET"
@@ -181,7 +194,7 @@ def _sliding(node: Node, kernel: Sequence[int]) -> Window:
     """The window of a convolution or pool, with `auto_pad` turned into padding."""
     window, auto_pad, sizes = _declared(node, kernel), _auto_pad(node), dims(node.data)[2:]
     if auto_pad.startswith("SAME"):
-        return window.same(static(sizes), odd_first=auto_pad == "SAME_LOWER")
+        return window.same(named(sizes), odd_first=auto_pad == "SAME_LOWER")
     if all(isinstance(size, int) for size in sizes):
         window.positions(sizes, ceil=bool(node.attr("ceil_mode")))  # Refuses a small input.
     return window

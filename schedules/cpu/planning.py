@@ -1,0 +1,27 @@
+"""Costs for a workload whose sizes may be open."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+from tvm_ext.support import sizes
+from tvm_ext.workloads import Workload, results
+
+_Workload = TypeVar("_Workload", bound=Workload)
+#: Multiples of the typical sizes. Odd ones show up a plan that only suits sizes which it divides.
+_SCALES = (1, 1, 0.53, 0.79, 1.41)
+
+
+@functools.lru_cache(maxsize=1024)
+def _samples(workload: _Workload) -> list[_Workload]:
+    found = (sizes.typical(workload, scale) for scale in _SCALES)
+    return [each for each in found if min(results(each)[0].shape) > 0]
+
+
+def expected(workload: _Workload, cost: Callable[[_Workload], float]) -> float:
+    """`cost` of the workload. With open sizes, its mean around the typical ones, scaled to them."""
+    if not sizes.is_open(workload):
+        return cost(workload)
+    samples = _samples(workload)
+    costs = {each: cost(each) / each.flops for each in set(samples)}
+    return sum(map(costs.__getitem__, samples)) / len(samples) * samples[0].flops
