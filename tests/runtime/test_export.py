@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import real_model, serving, small_model
-from tvm import relax, tirx
+from support import onnx_models, real_model, serving, small_model
+from tvm import relax
 
 import tvm_ext
 from tvm_ext import deploy
@@ -186,7 +186,7 @@ for model in (old, api.tvm_ext_open(b"model.so")):
 
 
 def test_refusals_leave_nothing_behind(tmp_path):
-    dynamic = on_itself(relax.op.add, (tirx.Var("n", "int64"), 4))
+    dynamic = onnx_models.single("NonZero", (4,))
     (tmp_path / "mine").mkdir()
     shutil.copy(__file__, tmp_path / "mine/work.py")
     for model, folder, message in [

@@ -175,7 +175,7 @@ def with_a_branch():
 
 
 def with_an_open_size():
-    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([tirx.Var("n", "int64")]))
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType(ndim=1, dtype="float32"))
     with builder.function("main", [x]):
         builder.emit_func_output(builder.emit(x + x))
     return builder.get()

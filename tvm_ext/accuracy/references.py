@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tvm_ext.frontends.importing import Loaded
+from tvm_ext.frontends.shapes import has_names
 from tvm_ext.support.errors import Error, gist, notice
 
 if TYPE_CHECKING:
@@ -162,7 +163,9 @@ class PyTorch(Reference):
         _, model, shapes, example_inputs = source
         program = torch_model.exported(model, shapes, example_inputs)
         with self._blamed(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-            self.source = Loaded("torch", torch_ops.decomposed(program), {})
+            self.source = Loaded(
+                "torch", torch_ops.decomposed(program), shapes if has_names(shapes) else {}
+            )
         called = (str(node.target) for node in program.graph.nodes)
         self.is_quantized = any(name.startswith("quantized_decomposed.quant") for name in called)
         self._module = model if isinstance(model, torch.nn.Module) else program.module()

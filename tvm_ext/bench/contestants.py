@@ -24,6 +24,7 @@ from tvm_ext.bench.contest import NO_LIBS, NO_RECORDS, OURS, Contest
 from tvm_ext.records import store
 from tvm_ext.runtime.model import Model
 from tvm_ext.runtime.signature import Signature
+from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error
 from tvm_ext.targets import gpu_targets
 
@@ -58,6 +59,9 @@ def build(name: str, mod: tvm.IRModule, target: Target) -> Model:
     """One of `BUILDS`."""
     if name in ("tvm", NO_LIBS):
         target = targets.target(target, libs=[])
+    if name == "tvm":  # It takes named sizes as symbolic ones.
+        mod = mod.clone()
+        mod["main"] = mod["main"].without_attr(size_rules.ATTR)
     settings: dict[str, AbstractContextManager[None]] = {
         "tvm": disabled(),
         NO_RECORDS: store.applying(None),
@@ -104,7 +108,7 @@ def _litert(job: Job) -> Run:
     sources = [each["index"] for each in interpreter.get_input_details()]
     results = [each["index"] for each in interpreter.get_output_details()]
     if job.contest.shapes:
-        for index, port in zip(sources, job.signature.inputs, strict=True):
+        for index, port in zip(sources, job.signature.typical_inputs(), strict=True):
             interpreter.resize_tensor_input(index, port.shape)
     interpreter.allocate_tensors()
 

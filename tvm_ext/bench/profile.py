@@ -47,6 +47,8 @@ def report(contest: Contest, inputs: Path | None) -> str:
         raise Error("--profile works only on a CPU.", "Leave it out.")
     plan = api.schedule(api.prepare(contest.source, contest.shapes), target)
     signature = plan.manifest.signature
+    if signature.sizes:
+        raise Error("--profile needs fixed sizes.", "Give numbers in place of the names.")
     given = arrays.read_inputs(inputs, signature) if inputs else arrays.random_inputs(signature)
     peaks = peaking.measure(target)
     return table(measure(plan, given), peaks)

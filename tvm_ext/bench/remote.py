@@ -72,8 +72,7 @@ def run(
             for entry, times in zip(entries, turns.take(contestants, rounds), strict=True):
                 entry.rounds = times
     if "tvm" not in outputs and not examiner.runtime:
-        with disabled():
-            outputs["tvm"] = api.compile(mod).run(*given)
+        outputs["tvm"] = build("tvm", mod, targets.target("host")).run(*given)
     reference, judge = examiner.mark(entries, outputs, "tvm"), examiner.judge
     facts = (emulated, judge.is_quantized, judge.tolerance, Conditions.of(target))
     return Outcome(contest.source, hardware, cpu.cores, reference, entries, *facts)

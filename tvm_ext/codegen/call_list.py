@@ -78,12 +78,10 @@ class CallList:
     #: Of each scratch buffer of open size.
     scratch_elements: list[Size] = field(default_factory=list)
 
-    def add_scratch(self, scratch: Mapping[str, int]) -> None:
-        """Give each call a last tensor: as many bytes of its own as its kernel has in `scratch`."""
+    def add_scratch(self, needed: Callable[[Call], Size]) -> None:
+        """Give each kernel's call a last tensor, of the bytes that it needs for itself."""
         self.calls = [
-            x._replace(arguments=[*x.arguments, _whole("arena", scratch[x.kernel])])
-            if x.kernel
-            else x
+            x._replace(arguments=[*x.arguments, _whole("arena", needed(x))]) if x.kernel else x
             for x in self.calls
         ]
         self.share_arena()
@@ -151,6 +149,8 @@ def required(mod: tvm.IRModule, unaligned: Collection[int]) -> CallList:
         value = binding.value
         if isinstance(value, relax.If | relax.Function):
             raise NeedsVmError(_culprit(value), "is control flow")
+        if isinstance(binding, relax.MatchCast) and sizes.is_open(static_shape(value.ty)):
+            raise NeedsVmError(binding.var.name, "has a shape that is checked at run time")
         if op_name(value) == "relax.call_tir_inplace":
             raise NeedsVmError(_culprit(value), "could write to an input or to the weights")
     if unsized := [each for each in bindings(main) if not is_static(each.var.ty)]:

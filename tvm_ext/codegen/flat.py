@@ -1,6 +1,7 @@
 """Finishes a list of calls as native code, which runs without TVM's virtual machine."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import tvm
 from tvm import relax, tirx
@@ -8,7 +9,7 @@ from tvm import relax, tirx
 from tvm_ext import targets
 from tvm_ext.codegen import objects, shared_library
 from tvm_ext.codegen.call_list import CallList
-from tvm_ext.codegen.plan import Plan
+from tvm_ext.codegen.plan import HELPERS, Plan
 from tvm_ext.codegen.scheduled import Scheduled, blaming_tvm, with_manifest
 from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.kernels.lowering.tir import substitute
@@ -17,7 +18,7 @@ from tvm_ext.passes import routes, vm
 from tvm_ext.runtime import calls
 from tvm_ext.runtime.model import Run
 from tvm_ext.support import files, size_rules
-from tvm_ext.support.relax_utils import static_shape, tensor_types
+from tvm_ext.support.relax_utils import tensor_types
 
 _SPREAD_ENTRY = "tvm_ext_calls_spread"
 
@@ -40,9 +41,13 @@ class Flat:
         ends = len(main.params) + len(tensor_types(main.ret_ty))
         self._parts = {f"{number}.o": each for number, each in enumerate(code)}
         if self._rules:
-            shapes = [static_shape(ty) or () for ty in tensor_types(main.ret_ty)]
+            self.manifest = replace(self.manifest, target=self.manifest.target | {calls.PLAN: True})
             source = _open_source(
-                listed, symbols, ends, Plan(self._rules, listed, shapes), self._rules
+                listed,
+                symbols,
+                ends,
+                Plan(self._rules, listed, scheduled.output_shapes),
+                self._rules,
             )
         else:
             source = _source(listed, symbols, ends)
@@ -140,6 +145,7 @@ def _open_source(
     yield f"int {calls.OPEN_ENTRY}({params}) {{"
     yield from listed.statements(_calling(symbols), plan.number)
     yield "  return 0;\n}"
+    yield HELPERS
     yield from plan.source(f"int {calls.PLAN}")
     yield f"const __SIZE_TYPE__ {calls.PLAN_LENGTH} = {plan.length};"
     numbers = [f"size{at}" for at in range(len(rules.names))]

@@ -13,7 +13,7 @@ from tvm_ext.support.size_rules import Rules
 from tvm_ext.support.sizes import Atom, Size
 
 #: A product that passes 2^52 sets `large`, so no sum of a few can overflow.
-_HELPERS = """\
+HELPERS = """\
 static inline long long plan_times(long long a, long long b, int* large) {
   double product = (double)a * (double)b;
   return product > 4e15 || product < -4e15 ? (*large = 1) : a * b;
@@ -97,8 +97,10 @@ class Plan:
         return len(self._entries)
 
     def source(self, function: str) -> Iterator[str]:
-        """It gives all that `number` has been asked for. `function` has its type and its name."""
-        yield _HELPERS
+        """It gives all that `number` has been asked for. `function` has its type and its name.
+
+        `HELPERS` must come before it.
+        """
         yield f"{function}(const long long* sizes, long long* plan) {{\n  int large = 0;"
         yield from (f"  {line}" for line in self._lines)
         yield from (f"  plan[{at}] = {value};" for at, value in enumerate(self._entries))

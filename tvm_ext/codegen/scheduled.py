@@ -19,6 +19,7 @@ from tvm_ext.runtime import saved
 from tvm_ext.runtime.signature import Signature
 from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error, gist, notice
+from tvm_ext.support.relax_utils import static_shape, tensor_types
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Scheduled:
     is_stock: bool = False
     #: On its named sizes, if it has any.
     rules: size_rules.Rules | None = None
+
+    @property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        """For a model whose shapes do not depend on the data."""
+        with size_rules.within(self.rules):
+            return [static_shape(ty) or () for ty in tensor_types(self.module["main"].ret_ty)]
 
     @functools.cached_property
     def lowered(self) -> tvm.IRModule:

@@ -15,7 +15,7 @@ from tvm import relax
 from tvm_ext import zoo
 from tvm_ext.frontends import formats, port_scales
 from tvm_ext.frontends.reading import Reading
-from tvm_ext.frontends.shapes import Shapes, checked
+from tvm_ext.frontends.shapes import Shapes, checked, has_names
 from tvm_ext.support import forking
 from tvm_ext.support.errors import Error, gist
 
@@ -142,7 +142,9 @@ def _load(model: Any, shapes: Shapes, example_inputs: Any, reading: Reading) -> 
         return Loaded(kind, model, shapes, example_inputs)
     cut = _frontend(f"{kind}.cutting").cut
     if kind == "torch":
-        return Loaded(kind, cut(model, shapes, example_inputs, reading), {})
+        return Loaded(
+            kind, cut(model, shapes, example_inputs, reading), shapes if has_names(shapes) else {}
+        )
     return Loaded(kind, cut(model, reading), shapes)
 
 

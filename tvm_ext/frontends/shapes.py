@@ -65,6 +65,10 @@ def _size(given: int | str) -> int | str:
     return str(Named.parse(given)) if isinstance(given, str) else operator.index(given)
 
 
+def has_names(shapes: Shapes) -> bool:
+    return any(isinstance(size, str) for shape in shapes.values() for size in shape)
+
+
 def resolve(declared: Mapping[str, Declared], given: Shapes) -> dict[str, tuple[int, ...]]:
     """`resolve_open`, for the formats that cannot leave a size open."""
     shapes, rules = resolve_open(declared, given)

@@ -151,6 +151,17 @@ class Array:
     def broadcast_to(self, shape: Sequence[Size]) -> "Array":
         if same(shape, self.shape):
             return self
+        if sizes.is_open((self.shape, shape)):
+            for own, size in zip(self.shape[::-1], shape[::-1], strict=False):
+                if own != 1:
+                    size_rules.require_equal(
+                        site.get().node, *map(sizes.latest, tensors.named([own, size]))
+                    )
+            return call(
+                relax.op.broadcast_to,
+                self._restated(),
+                relax.ShapeExpr(list(map(sizes.latest, shape))),
+            )
         return call(relax.op.broadcast_to, self, relax.ShapeExpr(list(shape)))
 
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Array":

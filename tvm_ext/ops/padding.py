@@ -1,13 +1,17 @@
 """Growing a tensor's axes. A negative margin cuts instead."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from tvm import te, tirx
+from tvm import relax, te, tirx
 
 from tvm_ext.ops import indexing
 from tvm_ext.ops.array import Array, Size, compute, concat, constant, site
 from tvm_ext.ops.tensors import NotStatic, pad_or_crop, static
+from tvm_ext.ops.window import Window
+from tvm_ext.support.size_rules import require_at_least
+from tvm_ext.support.sizes import is_open
 
 #: (before, after) for each axis.
 Margins = Sequence[tuple[int, int]]
@@ -28,10 +32,17 @@ def filled(x: Array, margins: Margins, filler: Array) -> Array:
     return x
 
 
-def by_open_margins(x: Array, margins: Margins, value: float) -> Array:
-    """`filled`, for margins that follow from named sizes."""
+def fixed(
+    data: relax.Expr, window: Window, value: float, first_axis: int = 2
+) -> tuple[relax.Expr, Window]:
+    """SAME padding with a stride depends on the size. If that is open, the data is padded first."""
+    if not is_open(window):
+        return data, window
+    x, none = Array(data), (0,) * len(window.kernel)
     if not x.is_float:
         raise NotStatic
+    margins = [(0, 0)] * x.rank
+    margins[first_axis : first_axis + len(none)] = zip(window.before, window.after, strict=True)
     shape = [size + before + after for size, (before, after) in zip(x.shape, margins, strict=True)]
 
     def element(at: Sequence[tirx.Expr], source: te.Tensor, starts: Sequence[Size]) -> tirx.Expr:
@@ -40,15 +51,39 @@ def by_open_margins(x: Array, margins: Margins, value: float) -> Array:
         inside = tirx.all(*(tirx.all(index >= 0, index < size) for index, size in pairs))
         return tirx.if_then_else(inside, source(*own), tirx.const(value, x.dtype))
 
-    return compute("pad", shape, element, x, [before for before, _ in margins])
+    padded = compute("pad", shape, element, x, [before for before, _ in margins])
+    return padded.expr, replace(window, before=none, after=none)
 
 
 def repeating(x: Array, margins: Margins, mode: str) -> Array:
     """With its own elements, in one of NumPy's modes: "edge", "reflect", "symmetric" or "wrap"."""
     for axis, (before, after) in enumerate(margins):
-        if before or after:
+        if (before or after) and is_open(x.shape[axis]):
+            x = _repeating_open(
+                x.slice(axis, max(-before, 0), min(after, 0) or None),
+                axis,
+                max(before, 0),
+                max(after, 0),
+                mode,
+            )
+        elif before or after:
             (extent,) = static([x.shape[axis]])
             kept = np.arange(max(-before, 0), extent + min(after, 0))
             source = np.pad(kept, (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
             x = indexing.index(x, [constant(source)], axis)
     return x
+
+
+def _repeating_open(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
+    skipped = int(mode == "reflect")
+    if mode in ("reflect", "symmetric"):
+        require_at_least(site.get().node, x.shape[axis], max(before, after) + skipped)
+
+    def element(at: Sequence[tirx.Expr], source: te.Tensor) -> tirx.Expr:
+        index, size = at[axis] - before, source.shape[axis]
+        mirrored = te.min(te.max(index, skipped - 1 - index), 2 * size - 1 - skipped - index)
+        own = {"edge": te.max(te.min(index, size - 1), 0), "wrap": index % size}.get(mode, mirrored)
+        return source(*at[:axis], own, *at[axis + 1 :])
+
+    shape = [*x.shape[:axis], x.shape[axis] + before + after, *x.shape[axis + 1 :]]
+    return compute("pad", shape, element, x)

@@ -1,5 +1,6 @@
 """Reading and making Relax tensors, for the operators and the frontends."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tvm import relax, tirx
 from tvm_ffi import structural_equal
 
-from tvm_ext.support import sizes
+from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.sizes import NotStatic as NotStatic
 
 
@@ -57,6 +58,14 @@ def value_of(tensor: relax.Expr) -> np.ndarray | None:
 def reshape(tensor: relax.Expr, shape: Sequence[int | tirx.Expr]) -> relax.Expr:
     """A reshape that leaves a constant constant."""
     value = value_of(tensor)
+    if (
+        size_rules.active()
+        and isinstance(tensor, relax.Var)
+        and sizes.is_open((dims(tensor), shape))
+    ):
+        count, rest = math.prod(named(dims(tensor))), math.prod(n for n in named(shape) if n != -1)
+        shape = [count // rest if size == -1 else size for size in shape]
+        size_rules.require_equal(f"a reshape to {shape}", count, math.prod(shape))
     if value is None:
         return relax.op.reshape(tensor, sizes.expressions(list(shape)))
     return const(value.reshape(shape))

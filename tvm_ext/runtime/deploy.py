@@ -11,6 +11,7 @@ from tvm_ext.hardware.systems import System, system_of, triple_of
 from tvm_ext.native import opencl
 from tvm_ext.native.build import SOURCES, build
 from tvm_ext.native.runtime import ARCHITECTURES, CUDA_LIBRARY, LIBRARIES, LICENCES, runtime_folder
+from tvm_ext.runtime import calls
 from tvm_ext.runtime.saved import Manifest, read_manifest
 from tvm_ext.support.errors import Error
 from tvm_ext.support.files import PathLike
@@ -61,8 +62,9 @@ def export(model: "Model | PathLike", folder: PathLike) -> None:
             manifest = read_manifest(model)
             shutil.copyfile(model, staged / "model.so")
         check_served(manifest.target["tvm"], manifest.arch)
+        is_planned = manifest.target.get(calls.PLAN)
         for tensor in (*manifest.signature.inputs, *manifest.signature.outputs):
-            if not tensor.is_fixed:
+            if not tensor.is_fixed and not is_planned:
                 raise Error(
                     f"The C interface plans memory ahead, but the shape of {tensor.name} can vary.",
                     "Compile the model with fixed --input-shapes.",

@@ -1,6 +1,7 @@
 """A model as compiled kernels and a plan of its memory, for one instruction set."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,14 +9,17 @@ import tvm
 from tvm.target import Target
 
 from tvm_ext import targets
-from tvm_ext.codegen import call_list
-from tvm_ext.codegen.call_list import CallList, NeedsVmError
+from tvm_ext.codegen import call_list, objects
+from tvm_ext.codegen.call_list import Call, CallList, NeedsVmError
+from tvm_ext.codegen.plan import Plan
 from tvm_ext.codegen.scheduled import Scheduled, blaming_tvm, schedule
 from tvm_ext.kernels.lowering.tir import find
 from tvm_ext.standalone import kernels, lowering
 from tvm_ext.standalone.kernels import Kernel
+from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.errors import Error
 from tvm_ext.support.relax_utils import op_name
+from tvm_ext.support.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -24,15 +28,30 @@ class Build:
     #: Each call ends with its kernel's scratch.
     listed: CallList
     kernels: dict[str, Kernel]
+    #: What each share of a parallel loop needs, but for the first.
+    share_bytes: Size
+
+    @functools.cached_property
+    def plan(self) -> Plan | None:
+        """Only a model with named sizes has one."""
+        if not (rules := self.scheduled.rules):
+            return None
+        return Plan(rules, self.listed, self.scheduled.output_shapes)
 
     def statements(self) -> list[str]:
         """The calls in C. Only numbers and hashes are written, so no name can become code."""
 
-        def call(name: str, addresses: list[str]) -> str:
-            arguments = ", ".join([*addresses, f"spare - ({addresses[-1]})", "team"])
+        def call(name: str, given: list[str]) -> str:
+            count = sum(map(tvm.tirx.is_buffer_var, self.listed.kernels[name].params))
+            scratch = given.pop(count)
+            arguments = ", ".join([*given, scratch, f"spare - ({scratch})", "team"])
             return f"if ({self.kernels[name].symbol}({arguments})) return -1;"
 
-        return list(self.listed.statements(call))
+        return list(self.listed.statements(call, *[self.plan.number] if self.plan else []))
+
+    def parameters(self, kernel: str) -> str:
+        """In C, those before its scratch."""
+        return "".join(f"{each}, " for each in objects.parameter_types(self.listed.kernels[kernel]))
 
 
 def build(mod: tvm.IRModule, target: Target, prefix: str) -> Build:
@@ -42,7 +61,7 @@ def build(mod: tvm.IRModule, target: Target, prefix: str) -> Build:
         raise Error("A standalone library needs tvm_ext's passes.", "Switch them on again.")
     with naming_layers(scheduled):
         _check_own_kernels(scheduled)
-        with blaming_tvm(), target:
+        with blaming_tvm(), target, size_rules.within(scheduled.rules):
             inputs = range(len(scheduled.manifest.signature.inputs))
             listed = call_list.required(scheduled.module, unaligned=inputs)
             funcs = {
@@ -50,8 +69,15 @@ def build(mod: tvm.IRModule, target: Target, prefix: str) -> Build:
                 for name, func in listed.kernels.items()
             }
         made = kernels.compiled(funcs, target, prefix)
-    listed.add_scratch({name: kernel.scratch_bytes for name, kernel in made.items()})
-    return Build(scheduled, listed, made)
+
+    def needed(call: Call, field: str) -> Size:
+        names = lowering.numbers_of(funcs[str(call.kernel)]).names
+        values = dict(zip(names, call.numbers, strict=True))
+        return sizes.substituted(getattr(made[str(call.kernel)], field), values)
+
+    listed.add_scratch(functools.partial(needed, field="scratch_bytes"))
+    shares = dict.fromkeys(needed(call, "share_bytes") for call in listed.calls if call.kernel)
+    return Build(scheduled, listed, made, functools.reduce(sizes.larger, shares, 0))
 
 
 @contextlib.contextmanager
@@ -64,8 +90,8 @@ def naming_layers(scheduled: Scheduled) -> Iterator[None]:
         name = next((layer.name for layer in layers), error.culprit)
         raise Error(
             f"A standalone library cannot hold the layer {name}: it {error.reason}.",
-            "Compile for a CPU without libraries and with fixed shapes, cut the model before "
-            "that layer, or export without --standalone.",
+            "Compile for a CPU without libraries and with fixed or named sizes, cut the model "
+            "before that layer, or export without --standalone.",
         ) from None
 
 

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import struct
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,15 +19,14 @@ from tvm_ext.hardware import probe
 from tvm_ext.standalone import llvm_ir, lowering, vmla
 from tvm_ext.support import workers
 from tvm_ext.support.errors import Error
-
-#: How a `Kernel`'s three sizes begin its entry in the cache.
-_SIZES = struct.Struct("<3Q")
+from tvm_ext.support.sizes import Size
 
 
 class Kernel(NamedTuple):
     symbol: str
-    scratch_bytes: int
-    share_bytes: int
+    #: As `lowering.Lowered` has them.
+    scratch_bytes: Size
+    share_bytes: Size
     stack_bytes: int
     code: bytes
 
@@ -53,7 +51,9 @@ def compiled(funcs: Mapping[str, tirx.PrimFunc], target: Target, prefix: str) ->
             yield missing[at], entry
 
     entries = dict(zip(names, objects.through_cache(list(names), compile_all), strict=True))
-    return {name: _unpacked(symbol, entries[symbol]) for name, symbol in symbols.items()}
+    return {
+        name: _unpacked(symbol, entries[symbol], funcs[name]) for name, symbol in symbols.items()
+    }
 
 
 @functools.cache
@@ -63,9 +63,11 @@ def _edits() -> str:
     return hashlib.sha256(b"".join(Path(path).read_bytes() for path in paths)).hexdigest()
 
 
-def _unpacked(symbol: str, entry: bytes) -> Kernel:
-    scratch, share, stack = _SIZES.unpack_from(entry)
-    return Kernel(symbol, scratch, share, stack, entry[_SIZES.size :])
+def _unpacked(symbol: str, entry: bytes, func: tirx.PrimFunc) -> Kernel:
+    """An entry of the cache begins with a line of the three sizes."""
+    line, _, code = entry.partition(b"\n")
+    scratch, share, stack = map(lowering.numbers_of(func).parsed, line.decode().split())
+    return Kernel(symbol, scratch, share, stack, code)
 
 
 def _entry(symbol: str, func: tirx.PrimFunc, target: Target) -> bytes | None:
@@ -84,4 +86,5 @@ def _entry(symbol: str, func: tirx.PrimFunc, target: Target) -> bytes | None:
             os.dup2(file.fileno(), 2)
         tvm.runtime.load_module(str(source)).write_to_file(str(output))
         stack = llvm_ir.stack_bytes(log.read_text())
-        return _SIZES.pack(lowered.scratch_bytes, lowered.share_bytes, stack) + output.read_bytes()
+        line = f"{lowered.scratch_bytes} {lowered.share_bytes} {stack}\n"
+        return line.encode() + output.read_bytes()

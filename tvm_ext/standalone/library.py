@@ -3,10 +3,11 @@
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tvm_ext import targets
-from tvm_ext.codegen import call_list, objects
+from tvm_ext.codegen import call_list, objects, plan
 from tvm_ext.frontends.port_scales import Scale
 from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.hardware.systems import System
@@ -15,8 +16,10 @@ from tvm_ext.standalone import builds, linking, sources, symbols, x86
 from tvm_ext.standalone.builds import Build
 from tvm_ext.standalone.sources import Tensor
 from tvm_ext.standalone.tools import Tools
+from tvm_ext.support.sizes import typical
 
 _FUNCTIONS = ("run", "run_parallel", "workspace_bytes", "input", "output", "error")
+_SHAPED = ("plan", "run_shaped")
 #: A frame's stated size leaves out its return address, the padding that aligns it, and the red
 #: zone. This is for all five that can be live, and for a function of libm or `memcpy` below them.
 _STACK_MARGIN = 1024
@@ -46,7 +49,7 @@ def write(
         undefined |= tools.undefined(parts[-1:], work)[parts[-1]] - own
         stack = _stack_bytes(made, tools, work / f"{name}_calls.su")
 
-        exported = [f"{name}_{each}" for each in _FUNCTIONS]
+        exported = [f"{name}_{each}" for each in _FUNCTIONS + _SHAPED * bool(made[0].plan)]
         link = linking.Link(name, tools, work, parts, exported, undefined, stack)
         files = linking.libraries(link)
         for each in files:
@@ -61,7 +64,8 @@ def _facts(
     name: str, made: Sequence[Build], tools: Tools, scales: Mapping[str, Scale]
 ) -> dict[str, object]:
     signature = made[0].scheduled.manifest.signature
-    kernels = [kernel for build in made for kernel in build.kernels.values()]
+    shapes = zip(signature.outputs, made[0].scheduled.output_shapes, strict=True)
+    outputs = [replace(port, shape=typical(shape)) for port, shape in shapes]
     features = [build.scheduled.manifest.features for build in made]
     return {
         "name": name,
@@ -72,11 +76,13 @@ def _facts(
         "cpus": [targets.cpu(build.scheduled.target).mcpu for build in made],
         "builds": made,
         "needs": list(map(x86.needs, features)) if tools.arch == "x86_64" else None,
-        "inputs": [Tensor.of(port, scales) for port in signature.inputs],
-        "outputs": [Tensor.of(port, scales) for port in signature.outputs],
+        "inputs": [Tensor.of(port, scales) for port in signature.typical_inputs()],
+        "outputs": [Tensor.of(port, scales) for port in outputs],
+        "signature": signature,
+        "plan_helpers": plan.HELPERS,
         "alignment": ALIGNMENT,
         "workspace_bytes": max(ALIGNMENT, *(build.listed.arena_bytes for build in made)),
-        "thread_bytes": max((kernel.share_bytes for kernel in kernels), default=0),
+        "thread_bytes": max(typical(build.share_bytes) for build in made),
     }
 
 

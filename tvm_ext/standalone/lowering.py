@@ -1,11 +1,12 @@
 """Frees a kernel's TIR of TVM's runtime: of its allocator, its errors and its aligned tensors.
 
-A kernel becomes `int kernel(tensors..., scratch, spare, team)`, which returns 0 unless a guard
-fails. It keeps its serial buffers, and those of each parallel loop's first share, in `scratch`.
-The other shares have theirs one after the other, from `spare` bytes beyond that.
+A kernel becomes `int kernel(tensors..., sizes..., scratch, spare, team)`, which returns 0 unless a
+guard fails. It keeps its serial buffers, and those of each parallel loop's first share, in
+`scratch`. The other shares have theirs one after the other, from `spare` bytes beyond that.
 `team` is for `llvm_ir`.
 """
 
+import contextlib
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -17,7 +18,11 @@ from tvm_ffi import structural_map
 from tvm_ext.codegen import call_list, objects
 from tvm_ext.hardware.systems import System, system_of
 from tvm_ext.kernels.lowering.tir import find, substitute, uses
-from tvm_ext.support.relax_utils import op_name
+from tvm_ext.support import sizes
+from tvm_ext.support.named_sizes import Named
+from tvm_ext.support.relax_utils import byte_count, op_name
+from tvm_ext.support.size_rules import Rules
+from tvm_ext.support.sizes import Size
 
 #: The last argument, and a function that stands for the number of the running share.
 TEAM, SHARE = "tvm_ext_team", "tvm_ext_share"
@@ -25,9 +30,52 @@ TEAM, SHARE = "tvm_ext_team", "tvm_ext_share"
 
 class Lowered(NamedTuple):
     module: tvm.IRModule
-    scratch_bytes: int
+    #: Both may be open, in the names that `numbers_of` gives the kernel's variables.
+    scratch_bytes: Size
     #: What each share but the first needs.
-    share_bytes: int
+    share_bytes: Size
+
+
+def numbers_of(func: tirx.PrimFunc) -> Rules:
+    """A name for each of its open sizes, in order."""
+    count = sum(not tirx.is_buffer_var(each) for each in func.params)
+    return Rules(Named(f"size{at}") for at in range(count))
+
+
+class _Numbers:
+    """Sizes in a function's variables, and back."""
+
+    def __init__(self, names: Rules, func: tirx.PrimFunc) -> None:
+        own = list(func.params)[len(func.params) - len(names.names) :]
+        self._variables = {
+            name: var.astype("int64") for name, var in zip(names.names, own, strict=True)
+        }
+        self._bound = dict(zip(own, map(names.size, names.names), strict=True))
+        # TVM names the expressions that occur twice.
+        pending = find(func.body, tirx.Bind) if own else []
+        for each in pending * 2:
+            with contextlib.suppress(sizes.NotStatic):
+                self._bound[each.var] = self._size(each.value)
+
+    def _size(self, expr: tirx.Expr) -> Size:
+        """TVM counts a buffer's vectors with C's division, which is exact there."""
+        return sizes.whole(structural_map(expr, (tirx.Div, lambda it: it.a // it.b)), self._bound)
+
+    def bytes_of(self, allocation: tirx.AllocBuffer) -> Size:
+        """0 for a buffer that is better on the stack."""
+        ty = allocation.buffer.ty
+        with contextlib.suppress(sizes.NotStatic):
+            shape = [self._size(size) for size in ty.shape]
+            if not all(isinstance(size, tirx.IntImm) for size in ty.shape):
+                return byte_count(shape, ty.dtype)
+        return call_list.scratch_bytes(allocation)
+
+    def expression(self, size: Size) -> tirx.Expr:
+        return (
+            tirx.const(size, "int64")
+            if isinstance(size, int)
+            else sizes.in_tir(size, self._variables)
+        )
 
 
 def taking_any_address(func: tirx.PrimFunc, positions: Collection[int]) -> tirx.PrimFunc:
@@ -56,6 +104,7 @@ def _aligned_by_element(buffer: tirx.Buffer) -> tirx.Buffer:
 
 def lower(name: str, func: tirx.PrimFunc, target: Target) -> Lowered:
     """`func` under the symbol `name`, ready for LLVM."""
+    names = numbers_of(func)
     passes, finish, _ = tirx.get_tir_pipeline(objects.PIPELINE)
     mod = tvm.IRModule({name: objects.taking_pointers(func).with_attr("global_symbol", name)})
     func = passes(tirx.transform.BindTarget(target.with_host(target))(mod))[name]
@@ -66,8 +115,9 @@ def lower(name: str, func: tirx.PrimFunc, target: Target) -> Lowered:
     if system_of(str(target.attrs["mtriple"])) is System.BARE_METAL:
         func = func.with_body(structural_map(func.body, (tirx.DeclBuffer, _off_the_stack)))
     # Only now are the buffers final: TVM's passes shrink, merge and move them.
-    body, share_bytes = _with_share_buffers(func.body, scratch, spare)
-    body, scratch_bytes = _placed(body, scratch, share_bytes)
+    numbers = _Numbers(names, func)
+    body, share_bytes = _with_share_buffers(func.body, scratch, spare, numbers)
+    body, scratch_bytes = _placed(body, scratch, share_bytes, numbers)
     body = structural_map(body, [(tirx.AssertStmt, _returning_failure), (tirx.Cast, _by_float32)])
     func = tirx.PrimFunc([*func.params, scratch, spare, team], body, func.ret_type, func.attrs)
     return Lowered(finish()(tvm.IRModule({name: func})), scratch_bytes, share_bytes)
@@ -81,8 +131,8 @@ def _off_the_stack(declared: tirx.DeclBuffer) -> tirx.Stmt:
 
 
 def _with_share_buffers(
-    body: tirx.Stmt, scratch: tirx.Var, spare: tirx.Var
-) -> tuple[tirx.Stmt, int]:
+    body: tirx.Stmt, scratch: tirx.Var, spare: tirx.Var, numbers: _Numbers
+) -> tuple[tirx.Stmt, Size]:
     """`body` with the buffers within its parallel loops placed, and the most that a share needs."""
     most = 0
 
@@ -91,28 +141,32 @@ def _with_share_buffers(
         if loop.kind != tirx.ForKind.PARALLEL:
             return loop
         own = tirx.Var("own", scratch.ty)
-        inner, size = _placed(loop.body, own, 0)
-        if not size:
+        inner, size = _placed(loop.body, own, 0, numbers)
+        if size == 0:
             return loop
-        most = max(most, size)
+        most = sizes.larger(most, size)
         share = tirx.call_pure_extern("int32", SHARE).astype("int64")
-        start = tirx.Select(share == 0, tirx.const(0, "int64"), spare + (share - 1) * size)
+        start = tirx.Select(
+            share == 0, tirx.const(0, "int64"), spare + (share - 1) * numbers.expression(size)
+        )
         inner = tirx.SeqStmt([tirx.Bind(own, _at(scratch, start, scratch.ty)), inner])
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, inner)
 
     return structural_map(body, (tirx.For, place)), most
 
 
-def _placed(body: tirx.Stmt, base: tirx.Var, start: int) -> tuple[tirx.Stmt, int]:
+def _placed(
+    body: tirx.Stmt, base: tirx.Var, start: Size, numbers: _Numbers
+) -> tuple[tirx.Stmt, Size]:
     """`body` with what TVM would allocate laid out from `base` + `start`, and where that ends."""
     end = start
 
     def place(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         nonlocal end
-        if not (size := call_list.scratch_bytes(allocation)):
+        if (size := numbers.bytes_of(allocation)) == 0:
             return allocation
         buffer = allocation.buffer
-        data = _at(base, tirx.const(end, "int64"), tirx.buffer_data_pointer_type(buffer))
+        data = _at(base, numbers.expression(end), tirx.buffer_data_pointer_type(buffer))
         end += call_list.padded(size)
         return tirx.DeclBuffer(buffer, data=data)
 

@@ -273,6 +273,11 @@ def evaluated(size: Size, values: Mapping[str, Size], operators: _Operators = _I
     return functools.reduce(operator.add, products)
 
 
+def substituted(size: Size, values: Mapping[str, Size]) -> Size:
+    """`size` where its names stand for other sizes."""
+    return evaluated(size, values, {**_IN_PYTHON, "min": smaller, "max": larger})
+
+
 def in_tir(size: Size, variables: Mapping[str, tirx.Var]) -> "tirx.Expr | int":
     return evaluated(size, variables, _IN_TIR)
 
@@ -406,7 +411,11 @@ def typical(value: _Value, scale: float = 1) -> _Value:
 
 def is_open(value: object) -> bool:
     """Whether a size, a shape or a workload depends on a named size."""
-    return _mapped(value, lambda _: 0) is not value
+    if isinstance(value, tuple | list):
+        return any(map(is_open, value))
+    if dataclasses.is_dataclass(value):
+        return any(is_open(getattr(value, each.name)) for each in dataclasses.fields(value))
+    return isinstance(value, Open)
 
 
 def broadcast(*shapes: tuple[Size, ...]) -> tuple[Size, ...]:

@@ -31,7 +31,7 @@ class Resize(Workload):
     `out / in` wherever `in * scale` is not whole. `axes` and aspect-ratio policies are resolved
     into these fields on import. ONNX divides a coordinate by the scale; with `by_reciprocal` it is
     multiplied by 1 / scale, as in PyTorch and TFLite, which can move a tie of a nearest resize.
-    Along an axis of open size, a scale of 0 stands for `out / in`.
+    A scale of 0 stands for `out / in`, which for an open size waits for run time.
     """
 
     op: ClassVar[str] = "resize"

@@ -13,8 +13,10 @@ from tvm_ext.frontends import provenance, refusals
 from tvm_ext.frontends.onnx import graphs
 from tvm_ext.frontends.onnx import ops as onnx_ops
 from tvm_ext.frontends.onnx.ops import control, dtypes, open_sizes, quantized
-from tvm_ext.frontends.onnx.ops.node import Node, Sizes, Value
+from tvm_ext.frontends.onnx.ops.node import Node, Value
+from tvm_ext.ops import size_tensors
 from tvm_ext.ops.array import Array, emitting
+from tvm_ext.ops.size_tensors import Sizes
 from tvm_ext.ops.tensors import NotStatic, const, dims
 from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error
@@ -71,7 +73,7 @@ class Walk:
             with contextlib.nullcontext() if self.level == "definition" else naming:
                 self._bind(proto)
         with emitting(self.builder, "an output"):
-            return [open_sizes.tensor(self._value(name)) for name in graphs.names(body.output)]
+            return [size_tensors.computed(self._value(name)) for name in graphs.names(body.output)]
 
     def _initialize(self, graph: onnx.GraphProto) -> None:
         for tensor in (*graph.initializer, *graph.sparse_initializer):
@@ -183,11 +185,11 @@ def _type(value: Value) -> onnx.TypeProto:
 
 
 def _bound(node: Node, result: Value) -> Value:
-    if isinstance(result, Sizes) or not isinstance(result, relax.Expr):
+    if not isinstance(result, relax.Expr):
         return result
     result = node.builder.normalize(result)
     refusals.check_result(result)
-    if not isinstance(result.ty, relax.TensorType):
+    if not isinstance(getattr(result, "ty", None), relax.TensorType):
         return result
     with contextlib.suppress(NotStatic):
         if 0 in [size for size in dims(result) if isinstance(size, int)]:

@@ -20,12 +20,17 @@ from tvm_ext._tvm.builders import close_on_failure
 from tvm_ext.frontends import limits, provenance, refusals
 from tvm_ext.frontends.tflite import loops
 from tvm_ext.frontends.tflite import ops as tflite_ops
+from tvm_ext.frontends.tflite.ops import open_sizes
 from tvm_ext.frontends.tflite.ops import operator as schema
 from tvm_ext.frontends.tflite.ops.operator import inputs_of, outputs_of
+from tvm_ext.ops import size_tensors
 from tvm_ext.ops.array import Array, constant
 from tvm_ext.ops.quantization import Quantization
+from tvm_ext.ops.size_tensors import Sizes
 from tvm_ext.ops.tensors import NotStatic, const, dims, dtype_of, static, value_of
+from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error, notice
+from tvm_ext.support.sizes import is_open
 
 if TYPE_CHECKING:
     from tvm.relax.frontend.tflite.tflite_frontend import OperatorConverter, TensorWrapper
@@ -130,8 +135,10 @@ class _Walk:
         return Quantization(grids[0].scale * grids[1].scale, constant(0))
 
     def _convert(self, name: str, proto: tflite.Operator) -> list[relax.Expr]:
-        result = None
-        if name in tflite_ops.CONVERTERS or name in tflite_ops.FOLDED:
+        result = self._with_named_sizes(name, proto) if size_rules.active() else None
+        if isinstance(result, Sizes):
+            return [result]
+        if result is None and (name in tflite_ops.CONVERTERS or name in tflite_ops.FOLDED):
             inputs = [None if index < 0 else self._value(index) for index in inputs_of(proto)]
             op = tflite_ops.Operator(self._builder, self._graph, proto, inputs)
             result = None if self._reals and name != "SHAPE" else tflite_ops.fold(name, op)
@@ -153,6 +160,21 @@ class _Walk:
         results = result if isinstance(result, list) else [result]
         return [x.expr if isinstance(x, Array) else self._builder.normalize(x) for x in results]
 
+    def _with_named_sizes(self, name: str, proto: tflite.Operator) -> "relax.Expr | None":
+        """The result, unless all of the operator's inputs have fixed shapes."""
+        inputs = [None if index < 0 else self._value(index) for index in inputs_of(proto)]
+        if not any(isinstance(x, Sizes) or is_open(dims(x)) for x in inputs if x is not None):
+            return None
+        op = tflite_ops.Operator(self._builder, self._graph, proto, inputs)
+        if (result := open_sizes.evaluate(name, op)) is not None:
+            return result
+        taken = open_sizes.TAKEN_AT.get(name)
+        inputs = [x if at == taken else size_tensors.computed(x) for at, x in enumerate(inputs)]
+        convert = (tflite_ops.CONVERTERS | open_sizes.CONVERTERS).get(name, lambda _: None)
+        if (result := convert(replace(op, inputs=inputs))) is None:
+            raise NotStatic
+        return result
+
     def _inlined(
         self, graph: tflite.SubGraph, inputs: Sequence[Array], wanted: Sequence[int]
     ) -> list[Array]:
@@ -168,6 +190,10 @@ class _Walk:
         return [Array(walk._value(index)) for index in wanted]
 
     def _bind(self, index: int, result: relax.Expr) -> None:
+        if isinstance(result, Sizes) and index not in outputs_of(self._graph):
+            self._values[index] = result
+            return
+        result = size_tensors.computed(result)
         refusals.check_result(result)
         if not isinstance(result, relax.Var | tvm.ir.GenericConst):
             result = self._builder.emit(result)

@@ -9,9 +9,11 @@ from tvm.relax.frontend.tflite import from_tflite
 from tvm_ext.frontends import formats
 from tvm_ext.frontends.importing import Imported
 from tvm_ext.frontends.port_scales import Scale
-from tvm_ext.frontends.shapes import Declared, Shapes, resolve
+from tvm_ext.frontends.shapes import Declared, Shapes, resolve_open
 from tvm_ext.frontends.tflite.ops.operator import inputs_of, is_quantized, outputs_of, tensor_name
+from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import expressions
 
 
 def load(path: Path) -> tflite.Model:
@@ -33,7 +35,11 @@ def convert(model: tflite.Model, shapes: Shapes) -> Imported:
     declared = {tensor_name(graph, index): _declared(graph.Tensors(index)) for index in inputs}
     if len(declared) < len(inputs):
         raise Error("Two of the model's inputs have the same name.", "Export it with unique names.")
-    module = from_tflite(model, resolve(declared, shapes))
+    settled, rules = resolve_open(declared, shapes)
+    with size_rules.within(rules):
+        module = from_tflite(model, {name: expressions(shape) for name, shape in settled.items()})
+    if rules:
+        module["main"] = rules.attached(module["main"])
     ends = ((tensor_name(graph, at), _scale(graph.Tensors(at))) for at in (*inputs, *outputs))
     scales = {name: scale for name, scale in ends if scale}
     return Imported(module, list(declared), [tensor_name(graph, at) for at in outputs], scales)

@@ -13,8 +13,9 @@ from tvm import relax
 from tvm_ext._tvm import patching
 from tvm_ext._tvm.builders import close_on_failure
 from tvm_ext.frontends.torch import ops as torch_ops
-from tvm_ext.frontends.torch import walk
+from tvm_ext.frontends.torch import symbols, walk
 from tvm_ext.ops.tensors import NotStatic
+from tvm_ext.support import size_rules
 
 if TYPE_CHECKING:
     from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
@@ -27,6 +28,7 @@ def patch(package: ModuleType) -> None:
     # function can keep operators whole, which makes them fast.
     patching.wrap(importer, "from_exported_program", _import)
     patching.wrap(importer, "_check_unsupported_func_type", lambda *_: None)
+    patching.wrap(importer, "create_input_vars", _input_vars)
     patching.wrap(importer, "_translate_fx_graph", _translate)
     patching.wrap(translator, "from_exported_program", _from_exported_program)
     package.from_exported_program = translator.from_exported_program  # type: ignore[attr-defined]
@@ -57,6 +59,22 @@ def _import(
     importer._tvm_ext = program.graph_module, weights, custom
     options = keep_params_as_input, unwrap_unit_return_tuple, no_bind_return_tuple
     return stock(importer, program, *options, custom_convert_map)
+
+
+_Inputs = tuple[dict[str, relax.Var], dict[str, relax.Var], Mapping[str, object]]
+
+
+def _input_vars(
+    stock: Callable[..., _Inputs], importer: "ExportedProgramImporter", program: ExportedProgram
+) -> _Inputs:
+    """With named sizes, the inputs have those in place of TVM's own variables."""
+    weights, inputs, ranges = stock(importer, program)
+    if not size_rules.active():
+        return weights, inputs, ranges
+    for name, var in inputs.items():
+        shape = symbols.input_shapes.get()[name]
+        inputs[name] = relax.Var(name, relax.TensorType(shape, var.ty.dtype))
+    return weights, inputs, {}
 
 
 def _translate(

@@ -1,5 +1,6 @@
 """Converts an FX graph node by node. What has constant inputs is computed by PyTorch itself."""
 
+import contextlib
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, MutableMapping
@@ -13,11 +14,14 @@ from tvm import relax
 
 from tvm_ext.frontends import limits, provenance, refusals
 from tvm_ext.frontends.torch import ops as torch_ops
-from tvm_ext.frontends.torch.ops.call import Result, Traced, dtype_name
+from tvm_ext.frontends.torch import symbols
+from tvm_ext.frontends.torch.ops.call import Result, Traced, as_array, dtype_name
 from tvm_ext.ops import arithmetic
-from tvm_ext.ops.array import Array, full
+from tvm_ext.ops.array import Array, emitting, full, iota, site
 from tvm_ext.ops.tensors import NotStatic, const
+from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import Open, latest, whole
 
 #: What a node holds for TVM. A branch of `cond` is a graph.
 Value: TypeAlias = "relax.Expr | fx.GraphModule | Traced"
@@ -107,6 +111,9 @@ class Walk:
     def _output(self, node: fx.Node) -> Value:
         """What `item()` gives has the type of Python's number."""
         value, dtype = self._value(node), _NUMBERS.get(type(node.meta.get("val")))
+        if isinstance(value, Open):
+            with emitting(self.builder, "an output"):
+                return as_array(value, "int64").expr
         is_tensor = isinstance(getattr(value, "ty", None), relax.TensorType)
         return self.builder.emit(relax.op.astype(value, dtype)) if dtype and is_tensor else value
 
@@ -130,8 +137,13 @@ class Walk:
         return self.values[node]
 
     def _convert(self, node: fx.Node) -> relax.Expr:
+        if size_rules.active() and isinstance(number := node.meta.get("val"), torch.SymInt):
+            with contextlib.suppress(NotStatic):
+                return symbols.size_of(number)
         for each in node.all_input_nodes:
             self._value(each)
+        if size_rules.active() and node.target is torch.ops.aten.arange.start_step:
+            return self._range(node)
         rule = torch_ops.rule_for(node.target)
         if rule is None or node.target.__name__ in self.custom:
             return self.stock(node)
@@ -143,11 +155,19 @@ class Walk:
             if (
                 not any(map(_is_symbolic, (node, *node.all_input_nodes)))
                 or "index" in node.target.__name__
+                or size_rules.active()
             ):
                 raise
             return self.stock(node)
         results = list(map(_as_traced, found if isinstance(found, list) else [found], expected))
         return relax.Tuple(results) if isinstance(traced, list | tuple) else results[0]
+
+    def _range(self, node: fx.Node) -> relax.Expr:
+        arguments, traced = self._arguments(node), node.meta["val"]
+        start, step = (as_array(arguments[name], "int64") for name in ("start", "step"))
+        if any(isinstance(arguments[name], float) for name in ("start", "step")):
+            raise NotStatic
+        return _as_traced(iota(symbols.size_of(traced.shape[0])) * step + start, traced)
 
     def _arguments(self, node: fx.Node) -> dict[str, object]:
         """All of them by name, with the defaults filled in."""
@@ -187,6 +207,10 @@ def _as_traced(found: "Array | relax.Expr", traced: Traced) -> relax.Expr:
     refusals.check_result(result.expr)
     pairs = zip(result.shape, traced.shape, strict=False)
     clash = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    if size_rules.active() and result.rank == traced.ndim:
+        for own, size in zip(result.shape, traced.shape, strict=True):
+            with contextlib.suppress(NotStatic):
+                size_rules.require_equal(site.get().node, latest(whole(own)), symbols.size_of(size))
     if clash or result.rank != traced.ndim:
         raise Error(
             f"its result has shape {list(result.shape)}, not PyTorch's {list(traced.shape)}."

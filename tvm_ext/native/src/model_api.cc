@@ -8,9 +8,11 @@
 #include <deque>
 #include <mutex>
 #include <new>
+#include <optional>
 
 #include "cpu.h"
 #include "manifest.h"
+#include "named_sizes.h"
 #include "pool.h"
 #include "tvm_ext.h"
 
@@ -30,7 +32,9 @@ std::string Text(const json::Object& object, const char* key) {
 
 // An input or output. `info` points into the other members, so a Port never moves.
 struct Port {
-  explicit Port(const json::Object& spec) : name(Text(spec, "name")), dtype(Text(spec, "dtype")) {
+  // `usual` is its shape at the typical sizes, if the model has named ones.
+  Port(const json::Object& spec, const Sizes* usual)
+      : name(Text(spec, "name")), dtype(Text(spec, "dtype")) {
     type = ffi::StringToDLDataType(dtype);
     size_t bytes = (type.bits * type.lanes + 7) / 8;
     auto dynamic = std::runtime_error("the shape of " + name + " is not fixed; compile the model "
@@ -38,7 +42,7 @@ struct Port {
     auto extents = spec.at("shape").try_cast<json::Array>();
     if (!extents) throw dynamic;
     for (const ffi::Any& extent : *extents) {
-      shape.push_back(extent.try_cast<int64_t>().value_or(-1));
+      shape.push_back(usual ? (*usual)[shape.size()] : extent.try_cast<int64_t>().value_or(-1));
       if (shape.back() < 0) throw dynamic;
       bytes *= shape.back();
     }
@@ -59,6 +63,12 @@ struct AlignedStorage {
     tensor->data = operator new(ffi::GetDataSize(*tensor), kAlignment);
   }
   void FreeData(DLTensor* tensor) { operator delete(tensor->data, kAlignment); }
+};
+
+struct Borrowed {
+  void* data;
+  void AllocData(DLTensor* tensor) { tensor->data = data; }
+  void FreeData(DLTensor*) {}
 };
 
 ffi::Function Global(const char* name) { return ffi::Function::GetGlobalRequired(name); }
@@ -171,6 +181,7 @@ Result Guarded(Result failure, const char* action, const char* subject, Body bod
 // The memory of one run. Runs that overlap each borrow one.
 struct Scratch {
   std::vector<Tensor> staged;  // The inputs; for a flat list, then the outputs and the arena.
+  std::vector<Tensor> room;    // With named sizes, the bytes that those lie in.
   std::vector<void*> addresses;
   std::vector<ffi::AnyView> arguments;
   ffi::Optional<ffi::Module> vm;
@@ -226,16 +237,17 @@ struct TvmExtModel {
         host_inputs.insert(at.cast<int64_t>());
       }
     }
+    Load(copy.Path(), manifest);
+    size_t end = 0;
     for (auto [side, ports] : {std::pair("inputs", &inputs), std::pair("outputs", &outputs)}) {
       for (const ffi::Any& spec : manifest.at(side).cast<json::Array>()) {
-        ports->emplace_back(spec.cast<json::Object>());
+        ports->emplace_back(spec.cast<json::Object>(), named ? &typical.shapes[end++] : nullptr);
       }
     }
-    Load(copy.Path());
     shelf.Put(NewScratch());
   }
 
-  void Load(const std::string& path) {
+  void Load(const std::string& path, const json::Object& manifest) {
     // A model looks for TVM among the global symbols, where it is not if we came in by dlopen.
     for (const char* name : {"libtvm_ffi.so", "libtvm_runtime.so"}) {
       dlopen(name, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
@@ -250,12 +262,17 @@ struct TvmExtModel {
     }
     if ((calls = reinterpret_cast<decltype(calls)>(symbol("tvm_ext_calls")))) {
       arena_bytes = *static_cast<const size_t*>(symbol("tvm_ext_arena_bytes"));
-      weights = symbol("tvm_ext_weights");
+    } else if (void* planner = symbol("tvm_ext_plan")) {
+      calls = reinterpret_cast<decltype(calls)>(symbol("tvm_ext_open_calls"));
+      named.emplace(manifest, planner, *static_cast<const size_t*>(symbol("tvm_ext_plan_length")));
+      typical = named->Typical();
     }
+    weights = symbol("tvm_ext_weights");
   }
 
   std::unique_ptr<Scratch> NewScratch() const {
     auto scratch = std::make_unique<Scratch>();
+    if (named) return scratch;
     std::vector<Tensor>& staged = scratch->staged;
     for (const Port& port : inputs) {
       ffi::Shape shape(port.shape);
@@ -284,7 +301,44 @@ struct TvmExtModel {
     return scratch;
   }
 
-  void Run(const void* const* sources, void* const* destinations) {
+  Plan PlanFor(const int64_t* const* shapes) const {
+    Plan plan;
+    for (const Port& port : inputs) {
+      const int64_t* given = NotNull(shapes, "the list of shapes")[plan.shapes.size()];
+      if (port.info.ndim) NotNull(given, "an input's shape");
+      plan.shapes.emplace_back(given, given + port.info.ndim);
+      if (!named && plan.shapes.back() != port.shape) {
+        throw std::runtime_error("the shape of " + port.name + " is fixed, and is another");
+      }
+    }
+    if (named) return named->For(plan.shapes);
+    for (const Port& port : outputs) plan.shapes.push_back(port.shape);
+    return plan;
+  }
+
+  // The memory only grows.
+  void Fit(Scratch& scratch, const Plan& plan) const {
+    size_t count = plan.shapes.size() + 1;
+    scratch.staged.resize(count);
+    scratch.addresses.resize(count);
+    scratch.room.resize(count);
+    for (size_t i = 0; i < count; ++i) {
+      bool is_end = i < plan.shapes.size();
+      ffi::Shape shape = is_end ? ffi::Shape(plan.shapes[i]) : ffi::Shape({plan.numbers[0]});
+      DLDataType type = !is_end             ? DLDataType{kDLUInt, 8, 1}
+                        : i < inputs.size() ? inputs[i].type
+                                            : outputs[i - inputs.size()].type;
+      int64_t bytes = ffi::GetDataSize(shape.Product(), type);
+      Tensor& room = scratch.room[i];
+      if (!room.defined() || room.shape()[0] < bytes) {
+        room = scratch.staged[i] = Tensor();
+        room = OnHost({bytes}, {kDLUInt, 8, 1});
+      }
+      scratch.staged[i] = Tensor::FromNDAlloc(Borrowed{room.data_ptr()}, shape, type, kCpu);
+    }
+  }
+
+  void Run(const Plan& plan, const void* const* sources, void* const* destinations) {
     for (size_t i = 0; i < outputs.size(); ++i) {
       NotNull(NotNull(destinations, "the list of outputs")[i], "an output buffer");
     }
@@ -300,11 +354,17 @@ struct TvmExtModel {
     }
     std::unique_ptr<Scratch> scratch = shelf.Take();
     if (!scratch) scratch = NewScratch();
-    calls ? RunCalls(*scratch, sources, destinations) : RunVm(*scratch, sources, destinations);
+    if (named) Fit(*scratch, plan);
+    if (calls) {
+      RunCalls(*scratch, plan, sources, destinations);
+    } else {
+      RunVm(*scratch, sources, destinations);
+    }
     shelf.Put(std::move(scratch));
   }
 
-  void RunCalls(Scratch& scratch, const void* const* sources, void* const* destinations) const {
+  void RunCalls(Scratch& scratch, const Plan& plan, const void* const* sources,
+                void* const* destinations) const {
     std::vector<void*>& ends = scratch.addresses;
     for (size_t i = 0; i < ends.size(); ++i) ends[i] = scratch.staged[i].data_ptr();
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -315,7 +375,9 @@ struct TvmExtModel {
         Transfer(scratch.staged[i], source, /*into_tensor=*/true);
       }
     }
-    if (calls(ends.data(), ends.back(), weights)) throw ffi::details::MoveFromSafeCallRaised();
+    if (calls(ends.data(), ends.back(), weights, plan.numbers.data())) {
+      throw ffi::details::MoveFromSafeCallRaised();
+    }
     // The caller's outputs may be unaligned, or lie over its inputs.
     for (size_t i = 0; i < outputs.size(); ++i) {
       Transfer(scratch.staged[inputs.size() + i], destinations[i], /*into_tensor=*/false);
@@ -348,7 +410,10 @@ struct TvmExtModel {
   bool on_gpu = false, on_our_pool = false;
   std::mutex gpu_turns;
   ffi::Optional<ffi::Module> library;
-  int (*calls)(void* const* ends, void* arena, const void* weights) = nullptr;
+  // That of a model without named sizes ignores the plan.
+  int (*calls)(void* const* ends, void* arena, const void* weights, const int64_t* plan) = nullptr;
+  std::optional<NamedSizes> named;
+  Plan typical;
   const void* weights = nullptr;
   size_t arena_bytes = 0;
   ScratchShelf shelf;
@@ -387,7 +452,30 @@ const TvmExtTensorInfo* tvm_ext_output(const TvmExtModel* model, int index) {
 
 int tvm_ext_run(TvmExtModel* model, const void* const* inputs, void* const* outputs) {
   return Guarded(-1, "run", "the model", [&] {
-    NotNull(model, "the model")->Run(inputs, outputs);
+    NotNull(model, "the model");
+    model->Run(model->typical, inputs, outputs);
+    return 0;
+  });
+}
+
+int tvm_ext_output_shapes(const TvmExtModel* model, const int64_t* const* input_shapes,
+                          int64_t* const* output_shapes) {
+  return Guarded(-1, "find", "the output shapes", [&] {
+    Plan plan = NotNull(model, "the model")->PlanFor(input_shapes);
+    for (size_t i = 0; i < model->outputs.size(); ++i) {
+      const Sizes& shape = plan.shapes[model->inputs.size() + i];
+      int64_t* to = NotNull(output_shapes, "the list of shapes")[i];
+      if (!shape.empty()) std::copy(shape.begin(), shape.end(), NotNull(to, "an output's shape"));
+    }
+    return 0;
+  });
+}
+
+int tvm_ext_run_shaped(TvmExtModel* model, const int64_t* const* input_shapes,
+                       const void* const* inputs, void* const* outputs) {
+  return Guarded(-1, "run", "the model", [&] {
+    Plan plan = NotNull(model, "the model")->PlanFor(input_shapes);
+    model->Run(plan, inputs, outputs);
     return 0;
   });
 }

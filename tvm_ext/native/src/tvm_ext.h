@@ -9,7 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TVM_EXT_API_VERSION 1
+#define TVM_EXT_API_VERSION 2
 #define TVM_EXT_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -18,7 +18,8 @@ extern "C" {
 
 typedef struct TvmExtModel TvmExtModel;
 
-/* An input or output: dense and row-major. It belongs to the model and lasts until that closes. */
+/* An input or output: dense and row-major. It belongs to the model and lasts until that closes.
+ * Named sizes have their typical values here. */
 typedef struct TvmExtTensorInfo {
   const char* name;
   const char* dtype; /* As NumPy spells it: "float32", "uint8", ... */
@@ -46,6 +47,17 @@ TVM_EXT_API const TvmExtTensorInfo* tvm_ext_output(const TvmExtModel* model, int
 /* Takes one buffer of `bytes` bytes, aligned in any way, for each input and each output.
  * Returns 0, or -1 on failure. Only runs that overlap need new memory for their tensors. */
 TVM_EXT_API int tvm_ext_run(TvmExtModel* model, const void* const* inputs, void* const* outputs);
+
+/* For a model with named sizes; one without takes just its own shapes. `input_shapes` has `ndim`
+ * sizes for each input. Both keep no state, so threads may use other shapes at once, and both
+ * return 0, or -1 on failure, as when the shapes break one of the model's rules.
+ *
+ * The first writes `ndim` sizes for each output. The second is tvm_ext_run for buffers of those
+ * shapes. It keeps the memory of the largest run so far. */
+TVM_EXT_API int tvm_ext_output_shapes(const TvmExtModel* model, const int64_t* const* input_shapes,
+                                      int64_t* const* output_shapes);
+TVM_EXT_API int tvm_ext_run_shaped(TvmExtModel* model, const int64_t* const* input_shapes,
+                                   const void* const* inputs, void* const* outputs);
 
 /* Accepts NULL. */
 TVM_EXT_API void tvm_ext_close(TvmExtModel* model);

@@ -22,8 +22,9 @@ from tvm_ext.frontends.onnx.ops import (
     signals,
     windows,
 )
-from tvm_ext.frontends.onnx.ops.node import Converted, Converter, Node, Sizes, Value
+from tvm_ext.frontends.onnx.ops.node import Converted, Converter, Node, Value
 from tvm_ext.ops.array import Array
+from tvm_ext.ops.size_tensors import Sizes
 from tvm_ext.ops.tensors import NotStatic, cast, dtype_of
 from tvm_ext.support import size_rules
 

@@ -11,18 +11,10 @@ import tvm
 from tvm import relax
 
 from tvm_ext.ops.array import Array
+from tvm_ext.ops.size_tensors import Sizes
 from tvm_ext.ops.tensors import NotStatic, value_of
 from tvm_ext.support import sizes
 from tvm_ext.support.errors import Error
-
-
-@dataclass(frozen=True, eq=False)
-class Sizes:
-    """A small tensor whose elements, in an array of objects, follow from named sizes."""
-
-    array: np.ndarray
-    dtype: str
-
 
 #: What a name of the graph holds. None is an omitted input or an empty optional.
 Value: TypeAlias = "relax.Expr | Sizes | None"

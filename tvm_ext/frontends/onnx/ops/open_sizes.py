@@ -10,9 +10,11 @@ import numpy as np
 from tvm import tirx
 
 from tvm_ext.frontends.onnx.ops import dtypes
-from tvm_ext.frontends.onnx.ops.node import Node, Sizes, Value
+from tvm_ext.frontends.onnx.ops.node import Node, Value
+from tvm_ext.ops import size_tensors
 from tvm_ext.ops.array import Array, compute, constant, full, site
-from tvm_ext.ops.tensors import NotStatic, const, dims, value_of
+from tvm_ext.ops.size_tensors import Sizes
+from tvm_ext.ops.tensors import NotStatic, dims
 from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.sizes import Size
 
@@ -22,7 +24,6 @@ _TAKEN_FROM = {
     **dict.fromkeys(("Expand", "Reshape", "Slice", "Split", "Tile"), 1),
     "Resize": 3,
 }
-_LONGEST = 64
 
 
 def evaluate(node: Node) -> list[Value] | None:
@@ -31,56 +32,26 @@ def evaluate(node: Node) -> list[Value] | None:
     if op in ("Shape", "Size"):
         shape = node.data.array.shape if isinstance(node.data, Sizes) else dims(node.data)
         part = shape[node.attr("start", 0) : node.attr("end")]
-        return [_result(math.prod(shape) if op == "Size" else part, "int64")]
+        return [size_tensors.of(math.prod(shape) if op == "Size" else part, "int64")]
     if op not in _RULES or not any(isinstance(each, Sizes) for each in given):
         return None
     try:
-        result = _RULES[op](node, *map(_array, given))
+        result = _RULES[op](node, *map(size_tensors.elements, given))
     except NotStatic:
         return None
     typed = given[-1] if op == "Where" else given[0]
     dtype = typed.dtype if isinstance(typed, Sizes) else str(typed.ty.dtype)
     dtype = dtypes.dtype(node.attr("to")) if op == "Cast" else dtype
-    return [_result(result, "bool" if op in _COMPARISONS else dtype)]
+    return [size_tensors.of(result, "bool" if op in _COMPARISONS else dtype)]
 
 
 def with_tensors(node: Node) -> Node:
     """`node` with tensors in place of the sizes that its converter cannot take."""
     first = _TAKEN_FROM.get(node.proto.op_type, len(node.inputs))
-    inputs = [tensor(each) if at < first else each for at, each in enumerate(node.inputs)]
+    inputs = [
+        size_tensors.computed(each) if at < first else each for at, each in enumerate(node.inputs)
+    ]
     return replace(node, inputs=inputs)
-
-
-def tensor(value: Value) -> Value:
-    if not isinstance(value, Sizes):
-        return value
-    shape = value.array.shape
-
-    def element(at: Sequence[tirx.Expr], *items: Size) -> tirx.Expr:
-        place = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(at))
-        result, *rest = (tirx.convert(each).astype(value.dtype) for each in items)
-        for number, item in enumerate(rest, 1):
-            result = tirx.Select(place == number, item, result)
-        return result
-
-    return compute("sizes", shape, element, *value.array.flat).expr
-
-
-def _array(value: Value) -> np.ndarray:
-    """Floats count only if they are whole, since then their arithmetic is that of integers."""
-    if isinstance(value, Sizes):
-        return value.array
-    known = value_of(value) if math.prod(sizes.typical(dims(value))) <= _LONGEST else None
-    if known is None or (known.dtype.kind == "f" and (known % 1 != 0).any()):
-        raise NotStatic
-    return known.astype(np.int64).astype(object)
-
-
-def _result(values: object, dtype: str) -> Value:
-    items = np.empty((), object) if isinstance(values, sizes.Open) else np.array(values, object)
-    if isinstance(values, sizes.Open):
-        items[()] = values
-    return Sizes(items, dtype) if sizes.is_open(list(items.flat)) else const(items, dtype)
 
 
 def _ints(array: np.ndarray) -> list[int]:
@@ -175,7 +146,7 @@ def constant_of_shape(node: Node) -> Array:
 
 
 def range_(node: Node) -> Array:
-    start, stop, step = (_array(each).item() for each in node.inputs)
+    start, stop, step = (size_tensors.elements(each).item() for each in node.inputs)
     dtype = next(each.dtype for each in node.inputs if isinstance(each, Sizes))
     count = -((start - stop) // int(step))
     if isinstance(count, int) and count <= 0:

@@ -21,7 +21,7 @@ def conv(node: Node) -> relax.Expr:
     weight = node.inputs[1]
     window = _sliding(node, static(dims(weight)[2:]))
     static(dims(node.data)[1:2] if is_open(dims(node.data)) else ())
-    data, window = _with_fixed_padding(node, window, 0)
+    data, window = padding.fixed(node.data, window, 0)
     result = convolution.conv(node.builder, data, weight, window, node.attr("group", 1))
     return convolution.add_bias(node.emit(result), node.input(2), window)
 
@@ -65,7 +65,7 @@ def max_pool(node: Node) -> list[relax.Expr]:
     window = _sliding(node, node.attr("kernel_shape"))
     if node.attr("ceil_mode"):
         window = window.rounded_up(named(dims(node.data)[2:]))
-    pooled = node.emit(pooling.max_pool(*_with_fixed_padding(node, window, -math.inf)))
+    pooled = node.emit(pooling.max_pool(*padding.fixed(node.data, window, -math.inf)))
     if not node.wants(1):
         return [pooled]
     batch, channels, *sizes = static(dims(node.data))
@@ -159,16 +159,6 @@ def _column_major(indices: relax.Expr, sizes: Sequence[int]) -> relax.Expr:
         )
         indices = relax.op.floor_divide(indices, extent)
     return result
-
-
-def _with_fixed_padding(node: Node, window: Window, value: float) -> tuple[relax.Expr, Window]:
-    """SAME padding with a stride depends on the size. If that is open, the data is padded first."""
-    if not is_open(window):
-        return node.data, window
-    margins = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
-    none = (0,) * len(window.kernel)
-    padded = padding.by_open_margins(node.array(), margins, value)
-    return padded.expr, replace(window, before=none, after=none)
 
 
 def _auto_pad(node: Node) -> str:

@@ -11,8 +11,10 @@ from tvm_ext.frontends.tflite.ops.operator import Converter, Operator, activated
 from tvm_ext.ops import fourier, padding, tensors
 from tvm_ext.ops.array import Array
 from tvm_ext.ops.resize import resize
-from tvm_ext.ops.tensors import cast, const, dims, dtype_of, static, value_of
+from tvm_ext.ops.size_tensors import Sizes
+from tvm_ext.ops.tensors import cast, const, dims, dtype_of, named, static, value_of
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Resize
 
 
@@ -20,18 +22,18 @@ def _resize(
     kind: type[tflite.ResizeBilinearOptions | tflite.ResizeNearestNeighborOptions], mode: str
 ) -> Converter:
     def convert(op: Operator) -> relax.Expr:
-        options, shape = op.options(kind), static(dims(op.data))
+        options, shape = op.options(kind), named(dims(op.data))
         corners = options is not None and options.AlignCorners()
         centres = options is not None and options.HalfPixelCenters()
         if corners and centres:
             raise Error("it sets both align_corners and half_pixel_centers.")
         out_shape = (shape[0], *op.constant(1).ravel().tolist(), shape[3])
-        limits.check_tensor("its result", out_shape)
+        limits.check_tensor("its result", typical(out_shape))
         centred = "tf_half_pixel_for_nn" if mode == "nearest" else "half_pixel"
         workload = Resize(
             shape,
             out_shape,
-            tuple(new / old for new, old in zip(out_shape, shape, strict=True)),
+            (0.0,) * 4,
             mode,
             "align_corners" if corners else centred if centres else "asymmetric",
             "round_prefer_ceil" if corners else "floor",
@@ -67,6 +69,8 @@ def softmax(op: Operator) -> relax.Expr:
 
 def reshape(op: Operator) -> relax.Expr | None:
     options = op.options(tflite.ReshapeOptions)
+    if isinstance(op.input(1), Sizes):
+        return tensors.reshape(op.data, op.constant(1).tolist())
     if op.input(1) is not None and len(dims(op.inputs[1])) == 1:
         wanted = value_of(op.inputs[1])
         return None if wanted is None else tensors.reshape(op.data, wanted.tolist())

@@ -11,6 +11,7 @@ from tvm import relax
 from tvm_ext.ops import arithmetic
 from tvm_ext.ops.array import Array, constant
 from tvm_ext.ops.quantization import Quantization, bad_scale
+from tvm_ext.ops.size_tensors import Sizes
 from tvm_ext.ops.tensors import NotStatic, value_of
 from tvm_ext.support.errors import Error
 from tvm_ext.workloads.quantized import BYTES
@@ -76,7 +77,8 @@ class Operator:
         return name
 
     def constant(self, number: int) -> np.ndarray:
-        value = value_of(self.inputs[number])
+        given = self.inputs[number]
+        value = given.array if isinstance(given, Sizes) else value_of(given)
         if value is None:
             raise NotStatic
         return value

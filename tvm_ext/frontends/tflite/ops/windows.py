@@ -9,11 +9,12 @@ import tflite
 from tvm import relax
 
 from tvm_ext.frontends.tflite.ops.operator import Converter, Operator, activated, tensor_shape
-from tvm_ext.ops import convolution, pooling
+from tvm_ext.ops import convolution, padding, pooling
 from tvm_ext.ops.array import Array
-from tvm_ext.ops.tensors import const, dims, dtype_of, reshape, static, transpose
+from tvm_ext.ops.tensors import const, dims, dtype_of, named, reshape, static, transpose
 from tvm_ext.ops.window import Sizes, Window
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import typical
 
 # MediaPipe stores the C structs of TFLite's kernels, whose padding enum differs from the schema's.
 _STRUCT_SAME = 1
@@ -38,8 +39,9 @@ def _conv(
 ) -> Array:
     dilation = (options.DilationHFactor(), options.DilationWFactor())
     window = _from_options(op, options, dims(op.inputs[1])[1:3], dilation)
+    data, window = padding.fixed(op.data, window, 0, first_axis=1)
     result = relax.op.nn.conv2d(
-        op.data, weight, window.strides, window.padding, dilation, groups, "NHWC", "HWIO"
+        data, weight, window.strides, window.padding, dilation, groups, "NHWC", "HWIO"
     )
     return activated(_biased(result, op.input(2)), options.FusedActivationFunction())
 
@@ -66,11 +68,11 @@ def transpose_conv_3d(op: Operator) -> Array:
 
 
 def transpose_conv_with_bias(op: Operator) -> relax.Expr:
-    padding, stride_x, stride_y = _struct(op, 3)
+    mode, stride_x, stride_y = _struct(op, 3)
     window = _window(dims(op.inputs[1])[1:3], (stride_y, stride_x))
     sizes = static(dims(op.data)[1:3])
     wanted = list(window.covered(sizes))
-    if padding == _STRUCT_SAME:
+    if mode == _STRUCT_SAME:
         wanted = [size * stride for size, stride in zip(sizes, window.strides, strict=True)]
         # Several output sizes suit one input size; the file says which it was made for.
         if list(sizes) == tensor_shape(op.graph.Tensors(op.proto.Inputs(0)))[1:3]:
@@ -85,8 +87,8 @@ def _transposed(
     op: Operator, x: Array, weight: Array, window: Window, wanted: list[int]
 ) -> relax.Expr:
     """`weight` is [in, out, ...]."""
-    after = np.subtract(window.covered(static(x.shape[1:-1])), window.before) - wanted
-    window = replace(window, after=tuple(after.tolist()))
+    spans = zip(window.covered(named(x.shape[1:-1])), static(window.before), wanted, strict=True)
+    window = replace(window, after=static([span - pad - size for span, pad, size in spans]))
     result = convolution.conv_transpose(op.builder, x.moveaxis(-1, 1).expr, weight.expr, window, 1)
     return Array(result).moveaxis(1, -1).expr
 
@@ -101,14 +103,18 @@ def _pool(operator: Callable[..., relax.Expr]) -> Converter:
 
 
 def _pooled(operator: Callable[..., relax.Expr], op: Operator, window: Window) -> relax.Expr:
-    return operator(op.data, window.kernel, window.strides, window.padding, layout="NHWC")
+    data = op.data
+    if operator is relax.op.nn.max_pool2d:
+        data, window = padding.fixed(data, window, -np.inf, first_axis=1)
+    static(window.padding)
+    return operator(data, window.kernel, window.strides, window.padding, layout="NHWC")
 
 
 def max_pool_with_argmax(op: Operator) -> list[relax.Expr]:
     """The indices count within each window, and are stored as floats."""
-    padding, stride_x, stride_y, width, height, activation = _struct(op, 6)
+    mode, stride_x, stride_y, width, height, activation = _struct(op, 6)
     window = _window((height, width), (stride_y, stride_x))
-    if padding == _STRUCT_SAME:
+    if mode == _STRUCT_SAME:
         window = window.same(static(dims(op.data)[1:3]))
     pooled = op.builder.emit(_pooled(relax.op.nn.max_pool2d, op, window))
     indices = pooling.max_indices(
@@ -142,10 +148,10 @@ def _from_options(
     dilation: Sizes = (1, 1),
 ) -> Window:
     window = _window(kernel, (options.StrideH(), options.StrideW()), dilation)
-    sizes = static(dims(op.data)[1:3])
+    sizes = named(dims(op.data)[1:3])
     if options.Padding() == tflite.Padding.SAME:
         return window.same(sizes)
-    window.positions(sizes)  # Refuses a small input.
+    window.positions(typical(sizes))  # Refuses a small input.
     return window
 
 

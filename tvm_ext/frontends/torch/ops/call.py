@@ -14,9 +14,9 @@ from typing import TypeAlias
 import torch
 from tvm import relax, tirx
 
+from tvm_ext.frontends.torch import symbols
 from tvm_ext.ops import arithmetic
 from tvm_ext.ops.array import Array, compute, constant
-from tvm_ext.ops.tensors import static
 from tvm_ext.support.errors import Error
 
 Converted: TypeAlias = "Array | relax.Expr | Sequence[Array | relax.Expr]"
@@ -65,7 +65,7 @@ class Result:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return static(tuple(self._first.shape))
+        return tuple(map(symbols.size_of, self._first.shape))
 
     def is_used(self, number: int) -> bool:
         """Whether the model reads this one of several outputs."""

@@ -11,8 +11,9 @@ from tvm_ext.frontends.torch.ops.call import Converter, Result, Rule, as_array, 
 from tvm_ext.ops import arithmetic, guards, indexing, selection
 from tvm_ext.ops import padding as _padding
 from tvm_ext.ops.array import Array, Size, broadcast_shape, concat, constant, same, where
-from tvm_ext.ops.tensors import NotStatic, static
+from tvm_ext.ops.tensors import NotStatic, named, static
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import Open
 
 Indices = Sequence[Array | None]
 
@@ -34,7 +35,7 @@ def squeeze(x: Array, dim: int | Sequence[int] | None = None) -> Array:
 
 
 def slice_(x: Array, dim: int, start: int | None, end: int | None, step: int) -> Array:
-    if not all(each is None or isinstance(each, int) for each in (start, end, step)):
+    if not all(each is None or isinstance(each, int | Open) for each in (start, end, step)):
         raise NotStatic
     return x.slice(dim, start, end, step)
 
@@ -53,7 +54,7 @@ def flip(x: Array, dims: Sequence[int]) -> Array:
 
 
 def repeat(x: Array, repeats: Sequence[int]) -> Array:
-    return indexing.tile(x.reshape(*[1] * (len(repeats) - x.rank), *x.shape), static(repeats))
+    return indexing.tile(x.reshape(*[1] * (len(repeats) - x.rank), *x.shape), named(repeats))
 
 
 def _margins(x: Array, widths: Sequence[int]) -> _padding.Margins:
@@ -277,7 +278,7 @@ _CONVERTERS: dict[str, Converter] = {
     "select_scatter": select_scatter,
     "slice": slice_,
     "slice_scatter": slice_scatter,
-    "split_with_sizes": lambda x, split_sizes, dim: x.split(dim, static(split_sizes)),
+    "split_with_sizes": lambda x, split_sizes, dim: x.split(dim, named(split_sizes)),
     "squeeze": squeeze,
     "unsqueeze": lambda x, dim: x.unsqueeze(dim),
     "view": lambda x, size: x.reshape(*size),

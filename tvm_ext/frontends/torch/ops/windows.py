@@ -14,9 +14,11 @@ from tvm_ext.ops import convolution, pooling, sampling
 from tvm_ext.ops.array import Array, call, site
 from tvm_ext.ops.regions import RoiAlign
 from tvm_ext.ops.resize import resize
-from tvm_ext.ops.tensors import NotStatic, static
+from tvm_ext.ops.tensors import NotStatic, named, static
 from tvm_ext.ops.window import Sizes, Window
 from tvm_ext.support.errors import Error
+from tvm_ext.support.size_rules import require_at_least
+from tvm_ext.support.sizes import Open, is_open, typical
 from tvm_ext.workloads import Resize
 
 
@@ -31,6 +33,8 @@ class _Fields(TypedDict, total=False):
     cubic_a: float
 
 
+#: The largest denominator of a factor along an open axis.
+_FINEST_FACTOR = 64
 # Each of `interpolate`'s operators, with the fields of its resize.
 _NEAREST: _Fields = {"coordinate_mode": "asymmetric", "nearest_mode": "floor"}
 _EXACT: _Fields = {"coordinate_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
@@ -61,12 +65,12 @@ def interpolate(
     old = x.shape[2:]
     each = [scales] if len(old) == 1 else [scales_d, scales_h, scales_w][-len(old) :]
     factors: Sequence[float | None] = scale_factors or each
-    if not all(isinstance(size, int) for size in [*old, *(output_size or ())]):
+    if not all(isinstance(size, int | Open) for size in [*old, *(output_size or ())]):
         # TVM's converter derives the scale from the sizes, which is right only for a whole one.
         if fields.get("antialias") or not all(factor and factor % 1 == 0 for factor in factors):
             raise Error("it resizes an axis of symbolic size.", "Export it with static sizes.")
         raise NotStatic
-    new = output_size or [math.floor(n * cast(float, f)) for n, f in zip(old, factors, strict=True)]
+    new = output_size or list(map(_scaled, old, factors))
     if not x.is_float and fields.get("mode"):
         raise Error("PyTorch interpolates integers in fixed point.", "Convert them to float first.")
     steps = [
@@ -74,8 +78,8 @@ def interpolate(
         for before, after, factor in zip(old, new, factors, strict=True)
     ]
     # The batch may be symbolic: it is not resized, so any size can stand in for it.
-    outer = tuple(size if isinstance(size, int) else 1 for size in x.shape[:2])
-    limits.check_tensor("its result", (*outer, *new))
+    outer = tuple(size if isinstance(size, int | Open) else 1 for size in x.shape[:2])
+    limits.check_tensor("its result", typical((*outer, *new)))
     workload = Resize(
         (*outer, *old), (*outer, *new), (1.0, 1.0, *steps), by_reciprocal=True, **fields
     )
@@ -84,7 +88,18 @@ def interpolate(
     return resize(site.get().builder, x.expr, workload)
 
 
+def _scaled(size: int, factor: float | None) -> int:
+    above, below = cast(float, factor).as_integer_ratio()
+    if is_open(size) and below > _FINEST_FACTOR:
+        raise NotStatic
+    return size * above // below if is_open(size) else math.floor(size * cast(float, factor))
+
+
 def _scale(fields: _Fields, old: int, new: int, factor: float | None, corners: bool) -> float:
+    if is_open((old, new)):
+        if factor and 1 < factor < 2:  # A short axis would keep its size, and be copied.
+            require_at_least(site.get().node, new - old, 1)
+        return 0 if corners or not factor else factor
     if corners and fields.get("antialias") and old > 1:
         # PyTorch's antialiasing takes the corner-aligned scale, yet samples at pixel centres. For
         # a single output its step through the input is 0, which a vast scale expresses.
@@ -130,7 +145,7 @@ def max_pool(
     """The maxima and their indices."""
     data, window = _batched(x, rank), _window(_each(kernel_size, rank), stride, padding, dilation)
     if ceil_mode:
-        window = window.rounded_up(static(data.shape[2:]))
+        window = window.rounded_up(named(data.shape[2:]))
     found = [Array(pooling.max_pool(data.expr, window))]
     if result.is_used(1):
         if not all(isinstance(size, int) for size in data.shape[2:]):

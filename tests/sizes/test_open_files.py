@@ -1,0 +1,185 @@
+"""One model with named sizes: its rules, its file, and each way to run it."""
+
+import ctypes
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from support import boards as lab
+from support import standalone
+from support.onnx_models import normal
+from support.open_models import SHAPES, Graph, check_skipping, skipping
+from support.references import assert_match, onnx_runtime
+
+import tvm_ext
+from tvm_ext import autotvm, deploy
+
+TRIED = [(1, 3, 24, 32), (2, 3, 4, 4), (1, 3, 52, 12), (3, 3, 8, 100)]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    tvm_ext.compile(skipping(), shapes=SHAPES).save(path := tmp_path_factory.mktemp("open") / "m.so")
+    return path
+
+
+def test_one_file_serves_threads_that_each_have_another_size(path):
+    model = tvm_ext.load(path)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda shape: check_skipping(model.run, shape), TRIED * 3))
+    assert model.signature.inputs[0].shape == ("n", 3, "h", "w")
+    assert "h: typically 24, at most 500" in model.explain()
+    assert " tvm " not in model.explain()
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((1, 3, 26, 32), r"h=26: Add node.*\n.*h=24 or h=28"),
+        ((1, 3, 24, 2), "w=2: the result of AveragePool node.*would be empty"),
+        ((1, 3, 504, 32), "h=504: h must be from 1 to 500"),
+        ((0, 3, 24, 32), "n=0: n must be from 1"),
+        ((1, 4, 24, 32), r"takes \[n, 3, h, w\]"),
+    ],
+)
+def test_a_broken_rule_is_named(path, shape, message):
+    with pytest.raises(tvm_ext.Error, match=message):
+        tvm_ext.load(path).run(normal(*shape))
+
+
+def test_memory_is_that_of_the_largest_call(path):
+    model = tvm_ext.load(path)
+    tracemalloc.start()
+    model.run(normal(1, 3, 200, 200))
+    largest = tracemalloc.get_traced_memory()[0]
+    for side in range(4, 200, 12):
+        model.run(normal(1, 3, side, side))
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert 2**20 < largest and abs(kept - largest) < 2**16
+
+
+def test_what_cannot_stay_open_is_refused():
+    g = Graph()
+    scaled = g.model({"x": 4}, g.Resize("x", "", [1, 1, 0.7, 1]))
+    for model, options, message in [
+        (skipping(), {"shapes": {"x": (1, 3, "h=22", "w")}}, "fails at the typical h=22"),
+        (skipping(), {"shapes": {"x": (1, 3, "h=8", "h=12")}}, "both h=8 and h=12"),
+        (skipping(), {"shapes": {"x": (1, "c=3", 8, 8)}}, "Conv node.*\n.*numbers in place"),
+        (skipping(), {"shapes": SHAPES, "target": "mali"}, "for a CPU"),
+        (skipping(), {}, r"Or name them.*x:\[1,size1,size2,size3\]"),
+        (scaled, {"shapes": SHAPES}, "by 0.7"),
+    ]:
+        with pytest.raises(tvm_ext.Error, match=message):
+            tvm_ext.compile(model, **options)
+
+
+def test_check_and_the_tuner_take_the_typical_sizes(tmp_path):
+    onnx.save(skipping(), source := tmp_path / "net.onnx")
+    assert tvm_ext.check(source, shapes=SHAPES).ok
+    found = (autotvm.task.extract_from_program(source, "host", shapes=x) for x in (SHAPES, {"x": TRIED[0]}))
+    opened, fixed = ([task.workload for task in tasks] for tasks in found)
+    assert opened == fixed != []
+
+
+def shaped(plan, run):
+    """A function of an image, from C's two calls."""
+
+    def call(x):
+        given, found = np.int64(x.shape), [np.zeros(rank, "int64") for rank in (4, 2)]
+        assert plan(standalone.addresses([given]), standalone.addresses(found)) == 0
+        outputs = [np.empty(shape, "float32") for shape in found]
+        assert run(*map(standalone.addresses, ([given], [x], outputs))) == 0
+        return outputs
+
+    return call
+
+
+_FROM_C = """
+import ctypes as c, sys, numpy as np
+lib = c.CDLL(sys.argv[1] + "/lib/libtvm_ext.so")
+lib.tvm_ext_open.restype, lib.tvm_ext_last_error.restype = c.c_void_p, c.c_char_p
+model = c.c_void_p(lib.tvm_ext_open((sys.argv[1] + "/model.so").encode()))
+assert model, lib.tvm_ext_last_error()
+at = lambda *arrays: (c.c_void_p * len(arrays))(*(each.ctypes.data for each in arrays))
+found = [np.zeros(rank, "int64") for rank in (4, 2)]
+for name, x in np.load("inputs.npz").items():
+    shape = np.int64(x.shape)
+    assert lib.tvm_ext_output_shapes(model, at(shape), at(*found)) == 0, lib.tvm_ext_last_error()
+    outputs = [np.empty(each, "float32") for each in found]
+    if name == "arr_0":
+        assert lib.tvm_ext_run(model, at(x), at(*outputs)) == 0
+    else:
+        assert lib.tvm_ext_run_shaped(model, at(shape), at(x), at(*outputs)) == 0
+    np.savez(name, *outputs)
+for shape in np.int64([[1, 3, 26, 32], [1, 4, 8, 8], [2**30, 3, 400, 2**30], [-1, 3, 8, 8]]):
+    assert lib.tvm_ext_run_shaped(model, at(shape), at(x), at(*outputs)) == -1
+    print(lib.tvm_ext_last_error().decode())
+"""
+
+
+def test_the_c_interface(path, tmp_path):
+    deploy.export(path, tmp_path / "net")
+    np.savez(tmp_path / "inputs.npz", *(normal(*shape) for shape in TRIED))
+    told = standalone.run(sys.executable, "-c", _FROM_C, tmp_path / "net", cwd=tmp_path)
+    for at, shape in enumerate(TRIED):
+        outputs = list(np.load(tmp_path / f"arr_{at}.npz").values())
+        assert_match(outputs, onnx_runtime(skipping(), normal(*shape)), 1e-4)
+    causes = ("h=26, Add", "must be 3", "too large", "n must be from 1")
+    assert all(map(str.__contains__, told.splitlines(), causes)), told
+
+
+def test_a_standalone_library_keeps_within_the_workspace_that_it_asks_for(tmp_path):
+    deploy.export_standalone(skipping(), tmp_path, shapes=SHAPES)
+    library, size = ctypes.CDLL(str(tmp_path / "libnet.so")), ctypes.c_size_t()
+    task_type = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, task_type, ctypes.c_void_p)
+    def parallel_for(pool, count, task, data):
+        for index in range(count):
+            task(data, index)
+
+    def plan(given, found):
+        return library.net_plan(given, 3, found, ctypes.byref(size))
+
+    def run(*arguments):
+        room = standalone.aligned(size.value + 2**16)
+        workspace = ctypes.c_void_p(room.ctypes.data)
+        status = library.net_run_shaped(*arguments, workspace, 3, parallel_for, None)
+        assert (room[size.value :] == 255).all()
+        return status
+
+    check_skipping(shaped(plan, run), *TRIED)
+    odd, found = np.int64([1, 3, 26, 32]), [np.zeros(4, "int64")] * 2
+    assert plan(standalone.addresses([odd]), standalone.addresses(found)) == 2
+    expected = onnx_runtime(skipping(), x := normal(*TRIED[0]))
+    status, outputs = standalone.call(tmp_path, [x], expected)
+    assert status == 0
+    assert_match(outputs, expected, 1e-4)
+
+
+@pytest.mark.full
+def test_on_a_board():
+    model = tvm_ext.compile(skipping(), "raspberry-pi-4", SHAPES)
+    with lab.emulated_board(lab.unique_key()) as board, board.connect() as session:
+        remote = session.load(model)
+        check_skipping(remote.run, *TRIED)
+        with pytest.raises(tvm_ext.Error, match="sizes"):
+            remote.run(normal(1, 3, 26, 32))
+
+
+@pytest.mark.full
+def test_the_commands(tmp_path):
+    onnx.save(skipping(), tmp_path / "net.onnx")
+    np.save(tmp_path / "x.npy", normal(*TRIED[2]))
+
+    def command(*arguments):
+        return standalone.run(sys.executable, "-m", "tvm_ext", *arguments, cwd=tmp_path)
+
+    flag = "--input-shapes", "x:[n,3,h=24,w=32]"
+    command("compile", "net.onnx", *flag, "-o", "net.so")
+    assert "[1, 2, 52, 12]" in command("run", "net.so", "--inputs", "x.npy")
+    assert "onnxruntime" in command("bench", "net.onnx", *flag, "--rounds", "1")
