@@ -14,7 +14,7 @@ import tvm_ext
 from tvm_ext import boards
 
 SCALE = 3
-SIDE = 224  # Of the small picture, in pixels.
+SIDE = 224  # Of a typical small picture, in pixels.
 
 
 def brightness(picture: Image.Image) -> np.ndarray:
@@ -56,25 +56,34 @@ def fit_small_model(path: Path) -> Path:
     return path
 
 
-def upscale_on_board(board: boards.Board, model_path: Path, small: Image.Image) -> np.ndarray:
-    """The brightness of the large picture."""
+def upscale_on_board(
+    board: boards.Board, model_path: Path, pictures: list[Image.Image]
+) -> list[Image.Image]:
+    """One compiled model serves every size."""
     name = onnx.load(model_path).graph.input[0].name
-    model = tvm_ext.compile(model_path, target=board.target, shapes={name: (1, 1, SIDE, SIDE)})
-    batch = brightness(small)[None, None]
+    model = tvm_ext.compile(model_path, target=board.target, shapes={name: (1, 1, "h", "w")})
+    enlarged = []
     with board.connect() as session:
         remote = session.load(model)
-        (large,) = remote.run(batch)
-        milliseconds = 1000 * statistics.median(remote.time([batch], runs=3))
-        print(f"One picture: {milliseconds:.1f} ms{' (emulated)' if session.emulated else ''}")
-    return large[0, 0]
+        for small in pictures:
+            batch = brightness(small)[None, None]
+            (large,) = remote.run(batch)
+            enlarged.append(in_colour(large[0, 0], small))
+            milliseconds = 1000 * statistics.median(remote.time([batch], runs=3))
+            mark = " (emulated)" if session.emulated else ""
+            print(f"{small.width}x{small.height}: {milliseconds:.1f} ms{mark}")
+    return enlarged
 
 
-def save_pictures(original: Image.Image, large: np.ndarray, margin: int, folder: Path) -> None:
-    """The model gives only brightness, so the colour is bicubic in both pictures."""
-    before = shrink(original).resize(original.size, Image.BICUBIC)
-    _, blue, red = before.convert("YCbCr").split()
+def in_colour(large: np.ndarray, small: Image.Image) -> Image.Image:
+    """The model gives only brightness, so the colour is bicubic."""
     light = Image.fromarray((large * 255).round().clip(0, 255).astype("uint8"))
-    after = Image.merge("YCbCr", (light, blue, red)).convert("RGB")
+    _, blue, red = small.resize(light.size, Image.BICUBIC).convert("YCbCr").split()
+    return Image.merge("YCbCr", (light, blue, red)).convert("RGB")
+
+
+def save_pictures(original: Image.Image, after: Image.Image, margin: int, folder: Path) -> None:
+    before = shrink(original).resize(original.size, Image.BICUBIC)
     folder.mkdir(parents=True, exist_ok=True)
     truth = brightness(ImageOps.crop(original, margin))
     for name, whole in (("before", before), ("after", after)):
@@ -84,11 +93,19 @@ def save_pictures(original: Image.Image, large: np.ndarray, margin: int, folder:
         print(f"{folder / name}.png: {psnr:.2f} dB")
 
 
+def opened(path: Path) -> Image.Image:
+    try:
+        return ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    except OSError as error:
+        raise SystemExit(f"Cannot read {path}: {error}") from None
+
+
 def load_photo(path: Path | None) -> tuple[Image.Image, int]:
-    """A photo of the model's output size, and the width of any margin that was added to it."""
+    """A photo whose sides the scale divides, and the width of any margin that was added to it."""
     side = SIDE * SCALE
     if path is not None:
-        return ImageOps.fit(Image.open(path).convert("RGB"), (side, side)), 0
+        photo = opened(path)
+        return photo.crop((0, 0, *(size - size % SCALE for size in photo.size))), 0
     from skimage import data
 
     # Mirrored at the edges, not enlarged: enlarging would leave no fine detail to restore.
@@ -101,12 +118,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("host", nargs="?", help="USER@HOST; without it, an emulated board")
     parser.add_argument("--ssh-config", type=Path, help="instead of ~/.ssh/config")
-    parser.add_argument("--model", type=Path, help="an ONNX model that triples a 224x224 picture")
-    parser.add_argument("--image", type=Path, help="a photo of at least 672x672 pixels")
+    parser.add_argument("--model", type=Path, help="an ONNX model that triples a picture")
+    parser.add_argument("--image", type=Path, help="a photo to shrink, enlarge and compare")
+    parser.add_argument("--upscale", type=Path, nargs="+", default=[], help="pictures to enlarge")
     parser.add_argument("--output", type=Path, default=Path(), help="the folder for the pictures")
     args = parser.parse_args()
 
     original, margin = load_photo(args.image)
+    pictures = [shrink(original), *map(opened, args.upscale)]
     if args.host:
         offering = boards.ssh(args.host, "tutorial", config=args.ssh_config)
     else:
@@ -114,8 +133,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, offering as board:
         print(board.cpu)
         model_path = args.model or fit_small_model(Path(scratch) / "subpixel.onnx")
-        large = upscale_on_board(board, model_path, shrink(original))
-    save_pictures(original, large, margin, args.output)
+        after, *enlarged = upscale_on_board(board, model_path, pictures)
+    save_pictures(original, after, margin, args.output)
+    for path, picture in zip(args.upscale, enlarged, strict=True):
+        picture.save(args.output / f"{path.name}.x{SCALE}.png")
 
 
 if __name__ == "__main__":

@@ -26,8 +26,13 @@ def follow(folder, *arguments):
 
 
 def test_the_picture_improves_on_a_board_behind_ssh(tmp_path):
+    Image.new("RGB", (50, 7), (200, 30, 90)).save(small := tmp_path / "small.png")
     with lab.sshd(isolate=True) as sshd:
-        assert "emulated" not in follow(tmp_path, "board", "--ssh-config", sshd.config)
+        told = follow(tmp_path, "board", "--ssh-config", sshd.config, "--upscale", small)
+    assert "emulated" not in told
+    with Image.open(tmp_path / "small.png.x3.png") as large:
+        assert large.size == (150, 21)
+        assert large.getpixel((75, 10)) == pytest.approx((200, 30, 90), abs=4)
 
 
 @pytest.mark.full

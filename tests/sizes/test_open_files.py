@@ -22,7 +22,9 @@ TRIED = [(1, 3, 24, 32), (2, 3, 4, 4), (1, 3, 52, 12), (3, 3, 8, 100)]
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    tvm_ext.compile(skipping(), shapes=SHAPES).save(path := tmp_path_factory.mktemp("open") / "m.so")
+    tvm_ext.compile(skipping(), shapes=SHAPES).save(
+        path := tmp_path_factory.mktemp("open") / "m.so"
+    )
     return path
 
 
@@ -59,7 +61,7 @@ def test_memory_is_that_of_the_largest_call(path):
         model.run(normal(1, 3, side, side))
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert 2**20 < largest and abs(kept - largest) < 2**16
+    assert largest > 2**20 and abs(kept - largest) < 2**16
 
 
 def test_what_cannot_stay_open_is_refused():
@@ -80,7 +82,10 @@ def test_what_cannot_stay_open_is_refused():
 def test_check_and_the_tuner_take_the_typical_sizes(tmp_path):
     onnx.save(skipping(), source := tmp_path / "net.onnx")
     assert tvm_ext.check(source, shapes=SHAPES).ok
-    found = (autotvm.task.extract_from_program(source, "host", shapes=x) for x in (SHAPES, {"x": TRIED[0]}))
+    found = (
+        autotvm.task.extract_from_program(source, "host", shapes=x)
+        for x in (SHAPES, {"x": TRIED[0]})
+    )
     opened, fixed = ([task.workload for task in tasks] for tasks in found)
     assert opened == fixed != []
 

@@ -116,7 +116,7 @@ def test_pytorchs_dims_and_what_its_trace_assumed():
     for model, shape in ((exported, (1, 3, 22, 7)), (named, (1, 3, 9, 39)), (named, (3, 3, 5, 6))):
         x = normal(*shape)
         assert_match(model.run(x), [net(torch.tensor(x)).detach().numpy()])
-        with pytest.raises(tvm_ext.Error, match="=40: .*39"):
+        with pytest.raises(tvm_ext.Error, match=r"=40: .*39"):
             model.run(normal(1, 3, 8, 40))
     with pytest.raises(tvm_ext.Error, match="x_2=9: PyTorch's trace"):
         exported.run(normal(1, 3, 9, 12))
@@ -132,7 +132,9 @@ def test_tflite(tmp_path):
     bounds = [b.constant([at], "int32") for at in (1, 3, 1)]
     size = b.op("STRIDED_SLICE", [shape, *bounds], b.tensor([2], "int32"), "StridedSliceOptions")
     large = b.op("RESIZE_BILINEAR", [small, size], b.tensor((1, 8, 8, 8)), "ResizeBilinearOptions")
-    joined = b.op("CONCATENATION", [large, x], b.tensor((1, 8, 8, 11)), "ConcatenationOptions", axis=3)
+    joined = b.op(
+        "CONCATENATION", [large, x], b.tensor((1, 8, 8, 11)), "ConcatenationOptions", axis=3
+    )
     path = b.save(tmp_path, joined)
     model = tvm_ext.compile(path, shapes={"x": ("n", "h", "w", 3)})
     for shape in ((1, 8, 8, 3), (2, 13, 22, 3), (1, 1, 3, 3)):

@@ -45,7 +45,16 @@ def test_expressions_keep_their_values_and_comparisons_never_guess(rules):
 
 
 @pytest.mark.parametrize(
-    "use", [int, float, range, lambda h: h / 2, lambda h: h < 50, lambda h: bool(h % 2), lambda h: min(h, 7)]
+    "use",
+    [
+        int,
+        float,
+        range,
+        lambda h: h / 2,
+        lambda h: h < 50,
+        lambda h: bool(h % 2),
+        lambda h: min(h, 7),
+    ],
 )
 def test_an_open_size_never_passes_for_its_typical_value(rules, use):
     with pytest.raises(sizes.NotStatic):

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tvm_ext import api, targets
-from tvm_ext._tvm.patching import disabled
 from tvm_ext.bench.contest import (
     NO_LIBS,
     OURS,

@@ -69,7 +69,12 @@ Pins = Annotated[
         help="An implementation for one layer, or float32. May be repeated.",
     ),
 ]
-InputShapes = Annotated[str | None, typer.Option(help='Such as "x:[1,3,224,224] mask:[1,8]".')]
+InputShapes = Annotated[
+    str | None,
+    typer.Option(
+        help='Such as "x:[1,3,224,224] mask:[1,8]". A name, as in x:[1,3,h,w], stays open.'
+    ),
+]
 Winograd = Annotated[bool, typer.Option(help="Winograd is faster, but spreads a NaN over a tile.")]
 Plugins = Annotated[
     list[str] | None,

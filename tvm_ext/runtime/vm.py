@@ -1,4 +1,4 @@
-"""Runs a model on TVM's virtual machine: one for a GPU, or with control flow or open shapes."""
+"""Runs a model on TVM's virtual machine: for a GPU, or with control flow or unknown shapes."""
 
 import contextlib
 import functools

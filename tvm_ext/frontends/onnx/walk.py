@@ -16,7 +16,6 @@ from tvm_ext.frontends.onnx.ops import control, dtypes, open_sizes, quantized
 from tvm_ext.frontends.onnx.ops.node import Node, Value
 from tvm_ext.ops import size_tensors
 from tvm_ext.ops.array import Array, emitting
-from tvm_ext.ops.size_tensors import Sizes
 from tvm_ext.ops.tensors import NotStatic, const, dims
 from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error

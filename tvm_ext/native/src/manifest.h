@@ -24,7 +24,7 @@ namespace tvm_ext {
 
 namespace json = tvm::ffi::json;
 
-constexpr int kManifestFormat = 1;
+constexpr int kManifestFormat = 2;  // The newest.
 constexpr char kDamaged[] = "it is damaged; copy it or compile it again";
 
 // The loader would map the missing part of a truncated library, and die of SIGBUS on touching it.
@@ -103,7 +103,7 @@ inline json::Object FindManifest(std::string_view file) {
     std::string text(file.substr(at + kMarker.size(), size - kMarker.size()));
     auto manifest = json::Parse(text, &problem).try_cast<json::Object>();
     if (!manifest) continue;
-    if (manifest->at("format").cast<int>() != kManifestFormat) {
+    if (manifest->at("format").cast<int>() > kManifestFormat) {
       throw std::runtime_error("another release of tvm_ext saved it; export it again");
     }
     if (manifest->count("checksum")) {  // The first release wrote none.
