@@ -54,7 +54,7 @@ def main():
     page = args.output / "conv2d.html"
     bench("conv2d", shape, "kernel=3", *common, "--html", page, "--tuning-log", log)
 
-    # With `libs` alone, the library takes every layer that it can. With the log, the winner does.
+    # With `libs` alone, the strategies choose who takes a layer. With the log, the winner does.
     target = tvm_ext.target(args.target, libs=args.libs)
     for records in (None, log):
         model = tvm_ext.compile(one_convolution(), target, records=records)
