@@ -21,6 +21,7 @@ from tvm_ext.schedules.int8 import (
     pool2d,
     resize,
     softmax,
+    transforms,
     winograd,
 )
 from tvm_ext.workloads import Chain, Workload
@@ -51,7 +52,7 @@ def _of_product(product: Product, target: Target) -> OpStrategy:
     if depthwise.applies(product):
         add(depthwise.compute, schedule, "qconv2d.depthwise", 15, pack=depthwise.pack)
     # These sums are exact, so `winograd=False` has nothing to forbid.
-    usable = [winograd.F2, winograd.F4] if winograd.applies(product) else []
+    usable = [transforms.F2, transforms.F4] if winograd.applies(product) else []
     costs = [winograd.ranked(each, cpu, product)[0][0] for each in usable]
     for each, cost in zip(usable, costs, strict=True):
         wins = cost == min(*costs, direct_plan.ranked(cpu, product)[0][0])

@@ -27,6 +27,7 @@ from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import direct_plan, results, staging, tile, weights
 from tvm_ext.schedules.int8.results import Writer
 from tvm_ext.schedules.int8.staging import Conversion, Stager, start
+from tvm_ext.schedules.int8.transforms import Transform, times
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support.code import Index, Ref
 from tvm_ext.workloads import Conv2D, Workload
@@ -34,66 +35,10 @@ from tvm_ext.workloads.quantized_products import Product
 
 VERSION = 1
 
-_Pass = Callable[..., list[Expr]]
 #: Planes whose distance is a power of two would all fall into one set of the cache.
 _SKEW = 32
 #: The most input channels in a slab, whose transformed weights should stay near the core.
 _DEEPEST = 256
-
-
-def _times(x: Expr, factor: int) -> Expr:
-    return x * vectors.like(factor, x)
-
-
-def _inputs_2(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
-    return [a - c, b + c, c - b, b - d]
-
-
-def _weights_2(a: Expr, b: Expr, c: Expr) -> list[Expr]:
-    return [a, a + c + b, a + c - b, c]
-
-
-def _outputs_2(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
-    return [a + a + b + c, b - c - d - d]
-
-
-def _inputs_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    even, odd, near, far = e - _times(c, 4), d - _times(b, 4), e - c, _times(d - b, 2)
-    last = f - d - far - far
-    return [_times(a - c, 4) + near, even + odd, even - odd, near + far, near - far, last]
-
-
-def _weights_4(a: Expr, b: Expr, c: Expr) -> list[Expr]:
-    even, odd = a + _times(c, 4), b + b
-    return [a, a + c + b, a + c - b, even + odd, even - odd, c]
-
-
-def _outputs_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    near, far = _times(b + c, 4), d + e
-    second = _times(d - e, 2) - _times(b - c, 4)
-    last = second + _times(d - e + _times(f, 4), 6)
-    return [_times(a, 6) + far - near, second, _times(far, 4) - near, last]
-
-
-@dataclass(frozen=True)
-class Transform:
-    """F(outputs, 3). In both directions together it multiplies sums by `odd << shift`."""
-
-    outputs: int
-    of_inputs: _Pass
-    of_weights: _Pass
-    of_outputs: _Pass
-    odd: int
-    shift: int
-
-    @property
-    def side(self) -> int:
-        return self.outputs + 2
-
-
-# Transformed bytes are at most 100 * 128, and transformed weights 49 * 255: both fit 16 bits.
-F2 = Transform(2, _inputs_2, _weights_2, _outputs_2, 1, 2)
-F4 = Transform(4, _inputs_4, _weights_4, _outputs_4, 9, 6)
 
 
 class Plan(NamedTuple):
@@ -328,7 +273,7 @@ class _Kernel:
         with code.loop(outputs) as down:
             line = [code.let(half.load((down * side + i) * lanes, lanes)) for i in range(side)]
             for across, multiple in enumerate(transform.of_outputs(*line)):
-                value = code.let(_times(multiple, inverse))
+                value = code.let(times(multiple, inverse))
                 value = value >> vectors.like(transform.shift, value)
                 to = ((at * outputs + down) * outputs + across) * self.width + block * lanes
                 if self.plan.slab < self.steps:

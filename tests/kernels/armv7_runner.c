@@ -32,7 +32,7 @@ void TVMFFIErrorSetRaisedFromCStrParts(const char* kind, const char** parts, int
 int __tvm_ffi_kernel(void* self, TVMFFIAny* args, int count, TVMFFIAny* result);
 
 int main(int argc, char** argv) {
-  enum { kMost = 16 };
+  enum { kMost = 32 };
   static DLTensor tensors[kMost];
   static int64_t shapes[kMost][kMost], strides[kMost][kMost];
   static TVMFFIAny args[kMost], result;

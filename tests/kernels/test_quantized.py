@@ -18,7 +18,7 @@ from tvm_ext import targets, workloads
 from tvm_ext.hardware import probe
 from tvm_ext.native.runtime import include_folders
 from tvm_ext.schedules.instruction_sets import integer_unit
-from tvm_ext.schedules.int8 import winograd
+from tvm_ext.schedules.int8 import transforms, winograd
 from tvm_ext.workloads import Conv2D, Dense, reference
 from tvm_ext.workloads.quantized_products import QConv2D, QDense
 
@@ -129,7 +129,7 @@ def test_what_could_saturate_or_wrap_is_not_offered():
             replace(dense, weight_bound=bound), cpu
         )
     deep = QConv2D(Conv2D((1, 228, 5, 6), 3, (3, 3)), dtype="uint8")
-    plans = winograd.ranked(winograd.F4, targets.cpu(target_of("avx2")), deep)
+    plans = winograd.ranked(transforms.F4, targets.cpu(target_of("avx2")), deep)
     assert all(2 * plan.slab < 228 for _, plan in plans)
 
 

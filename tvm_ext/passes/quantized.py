@@ -52,10 +52,8 @@ def join(roots: list[Value], anchors: Anchors, target: Target) -> dict[str, str]
                 why[value.anchor.name] = str(reason)
         elif value.dtype == "int32" and value.array is None:
             _join_integer_product(value, products, users)
-        elif (
-            kind := next((it for it in ("min", "max") if called(value, it)), "")
-        ) and value.dtype == "float32":
-            _join_extreme(kind, value, products, users)
+        elif value.dtype == "float32" and (called(value, "min") or called(value, "max")):
+            _join_extreme(value, products, users)
     why |= {each.anchor.name: "it is pinned or overridden" for each in products.kept}
     return {name: why.get(name, "its result is not quantized") for name in _on_quantized(roots)}
 
@@ -78,9 +76,9 @@ def _to_floats(layer: Value, products: Products) -> Value:
         raise
 
 
-def _join_extreme(kind: str, value: Value, products: Products, users: Users) -> None:
+def _join_extreme(value: Value, products: Products, users: Users) -> None:
     """Dynamic quantization takes the range of whole tensors."""
-    (data,) = value.inputs
+    (data,), kind = value.inputs, "min" if called(value, "min") else "max"
     if math.prod(value.shape) == 1 < math.prod(data.shape):
         extreme = products.layer(Extreme(kind, data.shape), data)
         _replace(value, algebra.reshape(extreme, value.shape), users)
