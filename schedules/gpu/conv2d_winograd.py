@@ -19,7 +19,7 @@ from tvm_ext.workloads import Conv2D
 VERSION = 1
 
 #: In the units of `gemm_tiling.cost`: one more launch, and a warp's vector through global memory.
-_LAUNCH_COST = 20_000
+_LAUNCH_COST = 12_000
 _TRAFFIC_COST = 100
 
 

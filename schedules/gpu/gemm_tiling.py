@@ -111,14 +111,15 @@ def cost(gpu: Gpu, dims: GemmShape, tiling: GemmTiling) -> float:
     # A load takes a turn of the cache for each line that the warp touches.
     rows = max(gpu.warp // tiling.across, 1)
     input_lines = max(tiling.across / 8, 1) * max(rows / tiling.down, 1)
-    loads = 4 * (tiling.pixels * max(input_lines, 2) + weights * max(rows / 2, 2))
+    weight_lines = weights * max(rows / 2, 2)
+    loads = 4 * (tiling.pixels * max(input_lines, 2) + weight_lines)
     ending = 30 * (2 + tile) + 20 * tile * (tiling.slices > 1) + 20 * math.prod(dims.taps)
     issue = warps * (steps * max(arithmetic + 4 * tiling.pixels, loads) + ending)
     # What a group reads is shared within it, and comes from beyond the core once.
     fetched = tiling.across * tiling.pixels + tiling.down * weights
     traffic = 2 * groups * steps * tiling.slices * fetched
-    # Few warps cannot hide the wait for each step's loads.
-    waiting = steps * (600 + 2 * arithmetic) if gpu.warp > 1 else 0
+    # Few warps cannot hide the wait for each step's loads, and weights are seldom in the cache.
+    waiting = steps * (1000 + 20 * weight_lines) if gpu.warp > 1 else 0
     whole = math.hypot(issue, traffic, waiting * max(warps * gpu.warp / (2 * gpu.resident), 1))
     return whole * (_STAGED_SHARE if tiling.staged else 1)
 
