@@ -13,6 +13,7 @@ from tvm_ext.schedules.cpu import conv2d_depthwise as depthwise
 from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
 from tvm_ext.schedules.cpu import conv2d_transposed as transposed
+from tvm_ext.schedules.cpu import conv2d_widened as widened
 from tvm_ext.schedules.cpu import direct_tiling
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
@@ -54,6 +55,9 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         add(depthwise.compute, depthwise.schedule, "conv2d.grouped", 9, pack=depthwise.pack)
     if direct.applies(cpu, conv):
         add(direct.compute, direct.schedule, "conv2d.direct", 10, pack=direct.pack)
+    if widened.applies(cpu, conv):
+        plevel = 10 if widened.beats_gathering(cpu, conv) else 5
+        add(widened.compute, widened.schedule, "conv2d.widened", plevel, pack=widened.pack)
     if pointwise.applies(cpu, conv):
         add(pointwise.compute, pointwise.schedule, "conv2d.pointwise", 15, pack=pointwise.pack)
     if conv.in_channels <= _IMAGE_CHANNELS and conv.groups == 1:

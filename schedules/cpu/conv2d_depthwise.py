@@ -18,7 +18,7 @@ from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.kernels.lowering import hints
-from tvm_ext.schedules.cpu import loops, padding, tiles
+from tvm_ext.schedules.cpu import groups, loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.support.sizes import is_open, larger, smaller, typical
 from tvm_ext.workloads import Conv2D
@@ -92,9 +92,11 @@ def _gathered(conv: Conv2D, data: te.Tensor, lanes: int) -> te.Tensor:
     per_group = conv.weight_shape[1]
 
     def element(image: Expr, block: Expr, member: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
-        channel = te.min(block * lanes + lane, conv.out_channels - 1)
-        source = channel // (conv.out_channels // conv.groups) * per_group + member
-        return data[image, source // lanes, row, col, source % lanes]
+        def of_group(group: Expr) -> Expr:
+            source = group * per_group + member
+            return data[image, source // lanes, row, col, source % lanes]
+
+        return groups.blended(conv, lanes, block, lane, of_group)
 
     shape = (conv.shape[0], ceil_div(conv.out_channels, lanes), per_group, *conv.shape[2:], lanes)
     return te.compute(shape, element, "gathered")

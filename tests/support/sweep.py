@@ -126,6 +126,15 @@ def grouped(rng, lanes, **fields):
     return _conv(rng, groups * inputs, groups * outputs, groups=groups, **fields)
 
 
+def ragged_groups(rng, lanes):
+    """Groups that end within a vector: below, above and several times its width."""
+    outputs = rng.choice([1, lanes // 2, lanes - 1, lanes + 1, lanes * 3 // 2, lanes * 7 // 2])
+    groups, inputs = rng.randint(2, 7), rng.choice([outputs + 1, max(outputs, 2), 2 * lanes])
+    one_tap = {"kernel": (1, 1), "strides": _pair(rng, 1, 1, 1, 2), "padding": (0, 0, 0, 0)}
+    fields = rng.choice([{}, one_tap])
+    return _conv(rng, groups * inputs, groups * outputs, groups=groups, **fields)
+
+
 def _crop(rng):
     return (*_pair(rng, 0, 1, 2), *_pair(rng, -1, 0, 1, 2))
 
@@ -279,7 +288,7 @@ KINDS = [
     *(general, first_layer, pointwise, three_by_three, five_by_five, depthwise, grouped),
     *(transposed, transposed_grouped, dense, relu, softmax, softmax_rows, pool, resize),
 ]
-CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS]
+CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS, ragged_groups]
 
 
 def draw(kind, lanes, seed):
