@@ -1,13 +1,22 @@
 """The CPU strategies of the layers on 8-bit tensors. Images are NHWC from one to the next."""
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.kernels import registry
 from tvm_ext.kernels.layouts import CHANNELS_LAST, PLAIN
-from tvm_ext.kernels.registry import Compute, OpStrategy, Tables, never_declines, register_strategy
+from tvm_ext.kernels.registry import (
+    Compute,
+    OpStrategy,
+    Tables,
+    never_declines,
+    register_strategy,
+    takes_open_sizes,
+)
 from tvm_ext.schedules.cpu.written import schedule
 from tvm_ext.schedules.int8 import (
     chain,
@@ -24,7 +33,8 @@ from tvm_ext.schedules.int8 import (
     transforms,
     winograd,
 )
-from tvm_ext.workloads import Chain, Workload
+from tvm_ext.support.sizes import is_open
+from tvm_ext.workloads import Chain, Workload, operands
 from tvm_ext.workloads.epilogue import ALL_STEPS
 from tvm_ext.workloads.extreme import Extreme
 from tvm_ext.workloads.narrow_weights import NarrowConv2D, NarrowDense
@@ -43,6 +53,27 @@ from tvm_ext.workloads.quantized_products import Product, QConv2D, QDense, QMatm
 _on_bytes = functools.partial(register_strategy, target="cpu", dtypes=BYTES)
 
 
+def _only_counts_are_open(layer: Workload) -> bool:
+    """Whether no more is open than the batch, or the rows of a dense layer."""
+    shapes = [each.shape for each in (*layer.inputs, *layer.outputs)]
+    return not is_open([it[-1:] if isinstance(layer, QDense) else it[1:] for it in shapes])
+
+
+_Layer = TypeVar("_Layer", bound=Workload)
+_Function = Callable[[_Layer, Target], OpStrategy | None]
+
+
+def _for_open_counts(function: _Function[_Layer]) -> _Function[_Layer]:
+    """Where other sizes are open, the layer is left to the float kernels."""
+
+    @functools.wraps(function)
+    def checked(layer: _Layer, target: Target) -> OpStrategy | None:
+        is_served = all(map(_only_counts_are_open, operands.links(layer)))
+        return function(layer, target) if is_served else None
+
+    return takes_open_sizes(checked)
+
+
 def _of_product(product: Product, target: Target) -> OpStrategy:
     cpu, strategy, is_image = targets.cpu(target), OpStrategy(), isinstance(product, QConv2D)
     add = functools.partial(
@@ -52,7 +83,9 @@ def _of_product(product: Product, target: Target) -> OpStrategy:
     if depthwise.applies(product):
         add(depthwise.compute, schedule, "qconv2d.depthwise", 15, pack=depthwise.pack)
     # These sums are exact, so `winograd=False` has nothing to forbid.
-    usable = [transforms.F2, transforms.F4] if winograd.applies(product) else []
+    usable = (
+        [transforms.F2, transforms.F4] if winograd.applies(product) and not is_open(product) else []
+    )
     costs = [winograd.ranked(each, cpu, product)[0][0] for each in usable]
     for each, cost in zip(usable, costs, strict=True):
         wins = cost == min(*costs, direct_plan.ranked(cpu, product)[0][0])
@@ -62,10 +95,11 @@ def _of_product(product: Product, target: Target) -> OpStrategy:
 
 
 for _kind in (QConv2D, QDense):
-    _on_bytes(_kind)(never_declines(_of_product))
+    _on_bytes(_kind)(never_declines(_for_open_counts(_of_product)))
 
 
 @_on_bytes("chain")
+@_for_open_counts
 def product_and_binary(workload: Chain[Workload], target: Target) -> OpStrategy | None:
     """A residual sum, or a gate, follows requantizing within the product's kernel."""
     product, binary, *others = workload.links
@@ -102,26 +136,31 @@ def matmul_strategy(layer: QMatmul, target: Target) -> OpStrategy:
 
 
 @_on_bytes(QRescale)
+@_for_open_counts
 def rescale_strategy(layer: QRescale, target: Target) -> OpStrategy:
     return _only(elementwise.compute_rescale, "qrescale.vector", layer.is_image)
 
 
 @_on_bytes(QBinary)
+@_for_open_counts
 def binary_strategy(layer: QBinary, target: Target) -> OpStrategy:
     return _only(elementwise.compute_binary, "qbinary.vector", layer.is_image)
 
 
 @_on_bytes(QTable)
+@_for_open_counts
 def table_strategy(layer: QTable, target: Target) -> OpStrategy:
     return _only(elementwise.compute_table, "qtable.lookup", layer.is_image)
 
 
 @_on_bytes(QConcat)
+@_for_open_counts
 def concat_strategy(layer: QConcat, target: Target) -> OpStrategy:
     return _only(elementwise.compute_concat, "qconcat.rows", layer.is_image)
 
 
 @_on_bytes(QPool2D)
+@_for_open_counts
 def pool2d_strategy(layer: QPool2D, target: Target) -> OpStrategy:
     return _only(pool2d.compute, "qpool2d.windows", True)
 
@@ -139,6 +178,7 @@ def softmax_strategy(layer: QSoftmax, target: Target) -> OpStrategy:
 
 
 @register_strategy(Extreme, "cpu")
+@takes_open_sizes
 def extreme_strategy(layer: Extreme, target: Target) -> OpStrategy:
     return _only(extreme.compute, "extreme.vector", False)
 

@@ -13,6 +13,7 @@ from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import vectors
+from tvm_ext.schedules.cpu.loops import planned_work
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.dots import Dot
 from tvm_ext.schedules.instruction_sets import integer_unit
@@ -111,7 +112,9 @@ class _Kernel:
         code, conv = self.code, self.conv
         _, channels, height, width = conv.out_shape
         with (
-            self.writer.spread(lines * self.segments, conv.flops / self.dot.lanes) as task,
+            self.writer.spread(
+                lines * self.segments, planned_work(conv.flops) / self.dot.lanes
+            ) as task,
             code.loop(ceil_div(channels, self.width)) as number,
         ):
             line = first + task // self.segments

@@ -12,6 +12,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvm_ext.kernels.config import Config
+from tvm_ext.schedules.cpu.loops import planned_work
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.int8 import direct_plan, results, weights
 from tvm_ext.schedules.int8.excess import Excess
@@ -20,6 +21,7 @@ from tvm_ext.schedules.int8.results import Writer
 from tvm_ext.schedules.int8.staging import Conversion, Stager, start
 from tvm_ext.schedules.int8.tile import Sums
 from tvm_ext.support.code import Index, Ref
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Workload
 from tvm_ext.workloads.quantized_products import Product
 
@@ -72,10 +74,13 @@ class _Kernel:
         batch, _, height, _ = self.conv.out_shape
         bands, share = ceil_div(height, plan.rows), ceil_div(self.panels, plan.shares)
         shares = ceil_div(self.panels, share)
-        work = self.product.flops / 2 / (self.dot.lanes * self.dot.depth) * self.dot.cost
+        work = (
+            planned_work(self.product.flops) / 2 / (self.dot.lanes * self.dot.depth) * self.dot.cost
+        )
         # The tasks of one core then have the same weights, or else adjacent rows.
         with self.writer.spread(shares * geometry.parts * batch * bands, work / 2) as task:
-            image, top = task // bands % batch, start(task % bands, plan.rows, height)
+            image, band = task // bands % batch, task % bands
+            top = band * plan.rows if is_open(height) else start(band, plan.rows, height)
             top = code.let(code.index(top))
             part = task // (bands * batch) % geometry.parts
             first = task // (bands * batch * geometry.parts) * share
@@ -100,7 +105,8 @@ class _Kernel:
         stager.fill(rows * self.pitch, self.dot.depth)
         origin = image * height * width * channels + group * depth
         is_dense = conv.groups == 1 and self.gaps[1] == 1
-        if is_dense and self.gaps[0] == 1 and self.pitch == width * depth and not any(conv.padding):
+        is_inside = not any(conv.padding) and not is_open(height)
+        if is_dense and self.gaps[0] == 1 and self.pitch == width * depth and is_inside:
             stager.copy(0, origin + first * self.pitch, rows * self.pitch)
             return band, 0
         columns = self.pitch // depth
@@ -170,7 +176,10 @@ class _Kernel:
         def factors(step: Index, block: int, run: Index = 0) -> tirx.Expr:
             return panel.weights((index * runs + run) * self.steps + step, block)
 
-        with code.loop(self.tiles) as at:
+        # Only a column is of open height. Its last band has the tiles that it needs.
+        height = conv.out_shape[2]
+        needed = (height - top + tile.pixels - 1) // tile.pixels
+        with code.loop(tirx.min(needed, self.tiles) if is_open(height) else self.tiles) as at:
             row, column, places = self._windows(origin, at)
             sums = Sums(code, self.dot, tile, panel.starts)
             with (sums.loop if runs > 1 else code.loop)(runs) as run:
@@ -190,6 +199,7 @@ class _Kernel:
         """The output pixel of a window, and whether there is one. `column` may pass its row."""
         layer, exists = self.geometry.spread or self.conv, [tirx.const(True, "bool")]
         at, sizes = [row, column], layer.out_shape[2:]
+        exists += [row + column < sizes[0]] if is_open(sizes[0]) else []
         if layer.transposed:
             phases = part % math.prod(layer.strides) // layer.strides[1], part % layer.strides[1]
             for axis, (stride, phase) in enumerate(zip(layer.strides, phases, strict=True)):

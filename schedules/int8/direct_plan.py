@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
-from tvm_ext.schedules.cpu import loops
+from tvm_ext.schedules.cpu import loops, planning
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.dots import Dot
 from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import excess, results, tile, weights
 from tvm_ext.schedules.int8.geometry import Geometry
 from tvm_ext.schedules.microkernel import Tile
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads.quantized_products import Product
 
 #: Instructions around a tile, around a run of its steps, and around a task.
@@ -55,6 +56,8 @@ def reads_in_place(geometry: Geometry, dot: Dot, product: Product) -> bool:
     """Whether the input already is what staging would make of it."""
     conv = geometry.conv
     is_whole = conv.groups == 1 and not any(conv.padding) and geometry.runs[2] % dot.depth == 0
+    # A band may reach past the end of an open height.
+    is_whole &= not is_open(conv.shape[2])
     return is_whole and product.dtype == dot.types.pixels and not splits(dot, product)
 
 
@@ -74,6 +77,11 @@ def tiles_in_band(geometry: Geometry, pixels: int, rows: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def ranked(cpu: Cpu, product: Product) -> list[tuple[float, Plan]]:
     """The best plans, each with the instructions of the busiest core."""
+    if is_open(product):
+        usual = [plan for _, plan in ranked(cpu, typical(product))]
+        return sorted(
+            (planning.expected(product, functools.partial(_cost_of, cpu, it)), it) for it in usual
+        )
     geometry, found = Geometry.of(product.layer), []
     height, width = geometry.conv.out_shape[2:]
     dots = integer_unit(cpu).dots
@@ -91,6 +99,10 @@ def ranked(cpu: Cpu, product: Product) -> list[tuple[float, Plan]]:
             plans = _plans(cpu, geometry, dot, each)
             found += sorted((_cost(cpu, product, geometry, dot, plan), plan) for plan in plans)[:4]
     return sorted(found)
+
+
+def _cost_of(cpu: Cpu, plan: Plan, product: Product) -> float:
+    return _cost(cpu, product, Geometry.of(product.layer), dot_named(cpu, plan.instruction), plan)
 
 
 def _plans(cpu: Cpu, geometry: Geometry, dot: Dot, it: Tile) -> Iterator[Plan]:

@@ -11,11 +11,13 @@ from tvm.tirx import Expr
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import vectors
 from tvm_ext.schedules.cpu import written
+from tvm_ext.schedules.cpu.loops import planned_work
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import results, staging
 from tvm_ext.schedules.int8.staging import Tensors, covering, start
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import least, whole
 from tvm_ext.workloads.quantized import QBinary, QConcat, QRescale, QTable
 
 VERSION = 1
@@ -29,11 +31,11 @@ def each_vector(
     code: Code, rows: int, length: int, width: int, cost: float
 ) -> Iterator[tuple[Index, Index, int]]:
     """The row, the start and the lanes of vectors that take `cost` instructions each."""
-    count = ceil_div(length, _STRETCH)
-    stretch = min(ceil_div(length, count * width) * width, length)
+    count = ceil_div(shortest := least(length), _STRETCH)
+    stretch = min(ceil_div(shortest, count * width) * width, shortest)
     count = ceil_div(length, stretch)
     with (
-        written.spread(code, rows * count, rows * length / width * cost / 4) as task,
+        written.spread(code, rows * count, planned_work(rows * length) / width * cost / 4) as task,
         covering(code, stretch, width) as (first, lanes),
     ):
         yield task // count, start(task % count, stretch, length) + first, lanes
@@ -54,8 +56,8 @@ def compute_rescale(cfg: Config, layer: QRescale, *inputs: te.Tensor) -> te.Tens
 def compute_binary(cfg: Config, layer: QBinary, *inputs: te.Tensor) -> te.Tensor:
     """Adjacent axes merge if the other tensor broadcasts along both, or along neither."""
     unit = integer_unit(cfg.hardware)
-    pairs = zip(map(int, inputs[0].shape), map(int, inputs[1].shape), strict=True)
-    kept = [(size, own > 1) for size, own in pairs if size > 1] or [(1, True)]
+    pairs = zip(map(whole, inputs[0].shape), map(whole, inputs[1].shape), strict=True)
+    kept = [(size, own != 1) for size, own in pairs if size != 1] or [(1, True)]
     *outer, (length, is_vector) = (
         (math.prod(size for size, _ in axes), varies)
         for varies, axes in itertools.groupby(kept, key=lambda axis: axis[1])
@@ -86,9 +88,9 @@ def compute_table(cfg: Config, layer: QTable, *inputs: te.Tensor) -> te.Tensor:
         data, table = given["data"], given["table"]
         with each_vector(code, 1, size, 16, 40) as (_, first, lanes):
             if look_up and lanes == 16:
-                whole = code.let(vectors.bits_as(table.load(0, 256), "uint8"))
+                entries = code.let(vectors.bits_as(table.load(0, 256), "uint8"))
                 x = code.let(vectors.bits_as(data.load(first, lanes), "uint8"))
-                out.store(first, vectors.bits_as(look_up(whole, x), out.dtype))
+                out.store(first, vectors.bits_as(look_up(entries, x), out.dtype))
             else:
                 with code.unrolled(lanes) as at:
                     out[first + at] = table[vectors.bits_as(data[first + at], "uint8")]
@@ -98,12 +100,12 @@ def compute_table(cfg: Config, layer: QTable, *inputs: te.Tensor) -> te.Tensor:
 
 def compute_concat(cfg: Config, layer: QConcat, *inputs: te.Tensor) -> te.Tensor:
     axis = (0, 3, 1, 2)[layer.axis] if layer.is_image else layer.axis
-    lengths = [math.prod(map(int, each.shape[axis:])) for each in inputs]
-    rows, total = math.prod(map(int, inputs[0].shape[:axis])), sum(lengths)
+    lengths = [math.prod(map(whole, each.shape[axis:])) for each in inputs]
+    rows, total = math.prod(map(whole, inputs[0].shape[:axis])), sum(lengths)
 
     def write(code: Code, out: Ref, given: Tensors) -> None:
         width = cfg.hardware.vector_bytes
-        with written.spread(code, rows, rows * total / width) as row:
+        with written.spread(code, rows, planned_work(rows * total) / width) as row:
             firsts = itertools.accumulate(lengths, initial=0)
             for part, first, length in zip(given.values(), firsts, lengths, strict=False):
                 with covering(code, length, width) as (at, lanes):

@@ -1,14 +1,16 @@
 """The range of a float tensor. Each core reduces a stretch of it, a few vectors at a time."""
 
-from tvm import te
+from tvm import te, tirx
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import written
+from tvm_ext.schedules.cpu.loops import planned_work
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.int8 import staging
 from tvm_ext.schedules.int8.staging import Tensors, covering, start
 from tvm_ext.support import scalar
 from tvm_ext.support.code import Code, Ref
+from tvm_ext.support.sizes import is_open, least
 from tvm_ext.workloads.extreme import Extreme
 
 VERSION = 1
@@ -16,14 +18,19 @@ VERSION = 1
 
 def compute(cfg: Config, layer: Extreme, data: te.Tensor) -> te.Tensor:
     stretch = ceil_div(layer.size, cfg.hardware.cores)
-    tasks = ceil_div(layer.size, stretch)
-    width = staging.floor_power(min(4 * cfg.hardware.lanes, stretch))
+    tasks = cfg.hardware.cores if is_open(stretch) else ceil_div(layer.size, stretch)
+    width = staging.floor_power(min(4 * cfg.hardware.lanes, least(stretch)))
     better = scalar.maximum if layer.kind == "max" else scalar.minimum
 
     def write(code: Code, out: Ref, given: Tensors) -> None:
         x, found = given["data"], code.scratch([tasks])
-        with written.spread(code, tasks, layer.size / cfg.hardware.lanes) as task:
-            best, first = code.local(width), start(task, stretch, layer.size)
+        with written.spread(code, tasks, planned_work(layer.size) / cfg.hardware.lanes) as task:
+            best, first = (
+                code.local(width),
+                tirx.min(task * stretch, layer.size - stretch)
+                if is_open(stretch)
+                else start(task, stretch, layer.size),
+            )
             with code.lanes(width) as lane:
                 best[lane] = x[first + lane]
             with covering(code, stretch, width) as (at, _), code.lanes(width) as lane:

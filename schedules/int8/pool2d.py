@@ -5,6 +5,7 @@ from tvm import te, tirx
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import vectors
 from tvm_ext.schedules.cpu import written
+from tvm_ext.schedules.cpu.loops import planned_work
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import results, staging
@@ -34,7 +35,7 @@ def compute(cfg: Config, layer: QPool2D, *inputs: te.Tensor) -> te.Tensor:
     (batch, channels, height, width), (rows, columns) = pool.shape, pool.out_size
     lanes = staging.floor_power(min(channels, unit.lanes * (8 if layer.picks else 4)))
     blocks = ceil_div(channels, lanes)
-    work = batch * rows * columns * blocks * pool.kernel[0] * pool.kernel[1] * 4
+    work = planned_work(batch) * rows * columns * blocks * pool.kernel[0] * pool.kernel[1] * 4
 
     def write(code: Code, out: Ref, given: Tensors) -> None:
         with written.spread(code, batch * rows * blocks, work) as task:

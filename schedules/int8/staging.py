@@ -14,6 +14,7 @@ from tvm_ext.schedules.cpu import written
 from tvm_ext.schedules.dots import IntegerUnit
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import NotStatic, at_most, least
 from tvm_ext.workloads import Workload, operands
 
 #: One layer's tensors, flat, by the names of its operands.
@@ -48,15 +49,17 @@ def floor_power(number: int) -> int:
 
 def start(number: Index, step: int, size: int) -> Index:
     """Where a piece begins. The last moves back to end with the whole, so none has a tail."""
-    if size <= step:
+    if at_most(size, step):
         return 0
-    return tirx.min(number * step, size - step) if size % step else number * step
+    if not at_most(step, size):
+        raise NotStatic(f"the size {size} may be less than {step}")
+    return tirx.min(number * step, size - step) if size % step != 0 else number * step
 
 
 @contextlib.contextmanager
 def covering(code: Code, length: int, width: int) -> Iterator[tuple[Index, int]]:
     """A loop over vectors of at most `width` lanes, of which the last two may overlap."""
-    width = floor_power(min(width, length))
+    width = floor_power(min(width, least(length)))
     with code.loop(-(-length // width)) as number:
         yield start(number, width, length), width
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from onnx import numpy_helper
-from support import real_model, references, tflite_models
+from support import qdq, real_model, references, tflite_models
 from support.onnx_models import normal
 from support.open_models import Graph
 from support.references import WHOLE_MODEL, assert_match, onnx_runtime
@@ -83,6 +83,34 @@ def test_attention_keeps_its_kernel():
         assert_match(model.run(*inputs), onnx_runtime(proto, *inputs))
     with pytest.raises(tvm_ext.Error, match="t is 5 in the input 'x', but 6 in 'mask'"):
         model.run(normal(1, 5, 16), normal(1, 6))
+
+
+def test_quantized_layers_keep_their_bytes_under_an_open_batch():
+    b = qdq.Builder()
+    x = b.input(2, 16, 9, 7)
+    y = b.rounded(b.node("Relu", b.conv(x, 24, 16, 1, 1)), zero=0)
+    y = b.rounded(b.conv(y, 24, 1, 3, 3, group=24, pads=[1] * 4))
+    y = b.rounded(b.node("Add", b.rounded(b.conv(y, 16, 24, 3, 3, pads=[1] * 4)), x))
+    y = b.rounded(b.node("Mul", y, b.rounded(b.node("Sigmoid", y), 1 / 256, 0)))
+    y = b.rounded(b.node("MaxPool", y, kernel_shape=[2, 2], strides=[2, 2]))
+    y = b.rounded(b.node("MatMul", b.rounded(b.node("Flatten", y)), b.weight(192, 10, axis=1)))
+    proto, fixed = b.model(y), tvm_ext.compile(b.model(y))
+    by_batch = tvm_ext.compile(proto, shapes={"x0": ("n=3", 16, 9, 7)})
+    assert "in float32" not in by_batch.explain()
+    expected = [fixed.run(pair)[0] for pair in normal(7, 2, 16, 9, 7)]
+    for count in (1, 3, 14):
+        (out,) = by_batch.run(normal(14, 16, 9, 7)[:count])
+        np.testing.assert_array_equal(out, np.concatenate(expected)[:count])
+
+
+def test_dynamic_quantization_of_any_length():
+    g, weights = Graph(), np.random.default_rng(0).integers(-63, 64, (40, 50)).astype("int8")
+    steps, scale, zero = g.DynamicQuantizeLinear("x", count=3)
+    proto = g.model({"x": 3}, g.Mul(g.Cast(g.MatMulInteger(steps, weights, zero), to=1), scale))
+    model = tvm_ext.compile(proto, shapes={"x": ("n", "t=20", 40)})
+    assert {"qdense.direct", "extreme.vector"} < {each.implementation for each in model.layers}
+    for size in ((1, 20), (1, 1), (3, 7), (2, 101)):
+        assert_match(model.run(x := normal(*size, 40)), onnx_runtime(proto, x))
 
 
 def test_a_result_of_data_dependent_size_is_checked_too():

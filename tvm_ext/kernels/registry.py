@@ -206,7 +206,7 @@ def register_strategy(
 
 
 def never_declines(function: _Function) -> _Function:
-    """Mark a strategy that offers something for every workload, so `applies` need not run it."""
+    """Mark a strategy that offers something for any fixed sizes, so `applies` need not run it."""
     _never_declining.add(function)
     return function
 
@@ -249,7 +249,8 @@ def implementations(
 
 def applies(workload: Workload, target: Target) -> bool:
     """Whether any implementation applies."""
-    if any(entry.function in _never_declining for entry, _ in _entries(workload, target)):
+    is_sure = any(it.function in _never_declining for it, _ in _entries(workload, target))
+    if is_sure and not sizes.is_open(workload):
         return True
     return any(strategy.implementations for strategy in _matching(workload, target))
 

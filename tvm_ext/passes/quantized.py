@@ -79,7 +79,7 @@ def _to_floats(layer: Value, products: Products) -> Value:
 def _join_extreme(value: Value, products: Products, users: Users) -> None:
     """Dynamic quantization takes the range of whole tensors."""
     (data,), kind = value.inputs, "min" if called(value, "min") else "max"
-    if math.prod(value.shape) == 1 < math.prod(data.shape):
+    if math.prod(value.shape) == 1 and math.prod(data.shape) not in (0, 1):
         extreme = products.layer(Extreme(kind, data.shape), data)
         _replace(value, algebra.reshape(extreme, value.shape), users)
 

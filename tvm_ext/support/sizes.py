@@ -329,6 +329,11 @@ def at_most(a: Size, b: Size) -> bool:
     return _bounds(b - a)[0] >= 0 or _bounds(a)[1] <= _bounds(b)[0]
 
 
+def least(size: Size) -> int:
+    """A number that `size` is never below."""
+    return int(_bounds(size)[0]) if isinstance(size, Open) else size
+
+
 def smaller(a: Size, b: Size) -> Size:
     return a if at_most(a, b) else b if at_most(b, a) else _extreme("min", a, b)
 
