@@ -1,0 +1,80 @@
+"""The distinct convolutions of real architectures, read from timm without any weights."""
+
+import math
+import random
+from collections import Counter
+
+from tvm_ext.workloads import Conv2D, Step
+
+#: Each at the image size that it was trained on.
+CLASSIFIERS = """
+    resnet50 resnet50d resnext50_32x4d resnext101_32x8d res2net50_26w_4s resnest50d skresnet18
+    regnetx_002 regnetx_016 regnety_032 regnetx_064 regnetx_080 regnetz_b16 dpn68 dla46x_c
+    vgg11 densenet121 inception_v3 inception_v4 legacy_xception nasnetalarge hrnet_w18_small
+    mobilenetv1_100 mobilenetv2_100 mobilenetv3_large_100 mobilenetv4_conv_small mnasnet_100
+    efficientnet_b0 efficientnetv2_s mixnet_m ghostnet_100 rexnet_100 lcnet_100 repvgg_b1g4
+    convnext_tiny inception_next_tiny convmixer_1536_20 focalnet_tiny_lrf fastvit_t8
+    ese_vovnet19b_dw cspdarknet53 selecsls42b vit_base_patch16_224
+""".split()  # noqa: SIM905
+#: Backbones as segmentation, detection and small sensors use them: the image, and the total
+#: stride, which is kept down by dilation.
+BACKBONES = [
+    ("resnet50", (3, 513, 513), 8),
+    ("mobilenetv2_100", (3, 513, 513), 16),
+    ("resnet18", (3, 1024, 2048), 32),
+    ("cspdarknet53", (3, 608, 608), 32),
+    ("mobilenetv2_050", (3, 1080, 1920), 16),
+    ("resnet18", (3, 32, 32), 32),
+    ("mobilenetv1_100", (1, 96, 96), 32),
+]
+#: Below this, a contestant's call from Python takes as long as its work.
+_LEAST_FLOPS = 10**6
+#: Above this, a layer is a classifier's dense one, written as a convolution.
+_MOST_WEIGHTS = 2**24
+
+
+def _traced(name: str, image: tuple[int, ...] = (), stride: int = 32) -> list[Conv2D]:
+    import timm
+    import torch
+
+    options = {"in_chans": image[0], "output_stride": stride} if image else {}
+    with torch.device("meta"):
+        model = timm.create_model(name, **options).eval()
+    found = []
+
+    def note(layer: torch.nn.Conv2d, inputs: tuple[torch.Tensor]) -> None:
+        sides = layer.padding
+        if sides == "same":
+            sides = [k // 2 * d for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
+        window = (layer.kernel_size, layer.stride, (*sides, *sides), layer.dilation)
+        shape, steps = tuple(inputs[0].shape), (Step("bias"), Step("relu"))
+        found.append(Conv2D(shape, layer.out_channels, *window, layer.groups, epilogue=steps))
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_pre_hook(note)
+    model(torch.empty(1, *(image or model.pretrained_cfg["input_size"]), device="meta"))
+    return found
+
+
+def _kind(conv: Conv2D) -> tuple[object, ...]:
+    grouping = "plain" if conv.groups == 1 else "depthwise" if conv.weight_shape[1] == 1 else "some"
+    is_odd = any(channels % 8 for channels in conv.weight_shape[:2] if channels > 1)
+    return grouping, conv.kernel, conv.strides, conv.dilation != (1, 1), is_odd
+
+
+def drawn(count: int, seed: int) -> dict[Conv2D, str]:
+    """Layers, each with an architecture that has it. The kinds take turns, so rare ones appear."""
+    sources = {conv: args[0] for args in [*BACKBONES, *zip(CLASSIFIERS)] for conv in _traced(*args)}
+    layers = [
+        conv
+        for conv in sources
+        if conv.flops >= _LEAST_FLOPS and math.prod(conv.weight_shape) <= _MOST_WEIGHTS
+    ]
+    random.Random(seed).shuffle(layers)
+    seen: Counter[object] = Counter()
+    places = {}
+    for conv in layers:
+        places[conv] = seen[_kind(conv)]
+        seen[_kind(conv)] += 1
+    return {conv: sources[conv] for conv in sorted(layers, key=places.__getitem__)[:count]}
