@@ -222,14 +222,6 @@ def _with_border_rows(expand: Conv2D, middle: Conv2D) -> Conv2D:
     return replace(expand, padding=(top, 0, middle.padding[2] if is_open(below) else below, 0))
 
 
-def _unbordered(expanded: te.Tensor, middle: Conv2D, *at: tirx.Expr) -> tirx.Expr:
-    image, block, row, col, lane = at
-    # On an open width, TVM would start the expansion's tiles in the border. It would also drop a
-    # plain max(col, 0), which the border's test makes needless.
-    col = te.max(2 * col, 1) // 2 if is_open(middle.shape[3]) else col
-    return expanded[image, block, row + middle.padding[0], col, lane]
-
-
 def compute(cfg: Config, chain: Chain, data: te.Tensor, *rest: te.Tensor) -> te.Tensor:
     """The stages "expanded", "depthwise" and "out", as far as there are links for them."""
     tiling, cpu, remaining = choose(cfg, chain), cfg.hardware, iter(rest)
@@ -241,7 +233,7 @@ def compute(cfg: Config, chain: Chain, data: te.Tensor, *rest: te.Tensor) -> te.
     if expand:
         by_rows, tall = DirectTiling(tiling.expand, 1, 1), _with_border_rows(expand, middle)
         expanded = direct.compute_for(cpu, tall, by_rows, data, *tensors(expand), name="expanded")
-        data = functools.partial(_unbordered, expanded, middle)
+        data = lambda n, c, y, x, lane: expanded[n, c, y + middle.padding[0], x, lane]  # noqa: E731
     stage = _middle_stage(tiling)
     data = depthwise.compute_for(cpu, middle, tiling.pixels, data, *tensors(middle), name=stage)
     if project:
@@ -290,7 +282,7 @@ def schedule(cfg: Config, chain: Chain, sch: s_tir.Schedule) -> None:
             hints.skip_border(sch, row)
         if tiling.prefetch:
             hints.prefetch(sch, hints.WEIGHTS, panel, step)
-    elif microkernel(cpu).free_prefetch and not is_open(middle.shape[3]):
+    elif microkernel(cpu).free_prefetch:
         _fetch_next_band(sch, cpu, tiling, middle_col)
     depthwise.finish_row(sch, middle, middle_col, _middle_stage(tiling))
     if project:

@@ -115,6 +115,7 @@ def compute_for(
     lanes, (batch, _, height, width) = cpu.lanes, conv.out_shape
     gathered = None if is_depthwise(conv) else _gathered(conv, data, lanes)
     start = tiles.Start.of(conv.epilogue, operands)
+    is_masked = is_open(conv.shape[3])
     member = te.reduce_axis((0, conv.weight_shape[1]), "member")
     tap_y = te.reduce_axis((0, conv.kernel[0]), "tap_y")
     tap_x = te.reduce_axis((0, conv.kernel[1]), "tap_x")
@@ -122,12 +123,18 @@ def compute_for(
     def product(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         def tap(y: Expr, x: Expr) -> Expr:
             factor = weight[block, member, tap_y, tap_x, lane]
-            if gathered is None:
-                return data(image, block, y, x, lane) * factor
-            return gathered[image, block, member, y, x, lane] * factor
+
+            def read(at: Expr) -> Expr:
+                if gathered is None:
+                    return data(image, block, y, at, lane)
+                return gathered[image, block, member, y, at, lane]
+
+            return (padding.masked(x, conv.shape[3], read) if is_masked else read(x)) * factor
 
         y = row * conv.strides[0] + tap_y * conv.dilation[0]
-        term = padding.bordered(conv, y, col * conv.strides[1] + tap_x * conv.dilation[1], tap)
+        term = padding.bordered(
+            conv, y, col * conv.strides[1] + tap_x * conv.dilation[1], tap, not is_masked
+        )
         return start.sum(term, [member, tap_y, tap_x], block, lane, lanes)
 
     blocks, whole_tiles = ceil_div(conv.out_channels, lanes), loops.whole_tiles(width, pixels)

@@ -38,6 +38,14 @@ def bordered(
     return tirx.if_then_else(inside, read(y, x), tirx.const(0, "float32"))
 
 
+def masked(col: Expr, width: int, read: Callable[[Expr], Expr]) -> Expr:
+    """`read(col)`, or zero beside the row, without a branch: for tiles that cannot be peeled."""
+    # Within the choice, TVM would drop the clamp.
+    value = tirx.Var("value", "float32")
+    chosen = tirx.Select(tirx.all(col >= 0, col < width), value, tirx.const(0, "float32"))
+    return tirx.Let(value, read(te.max(te.min(col, width - 1), 0)), chosen)
+
+
 def padded(conv: Conv2D, data: te.Tensor) -> te.Tensor:
     """`data`, plain or blocked, with its border: the stage "padded", if one is needed."""
     if not is_needed(conv):

@@ -85,6 +85,7 @@ def test_attention_keeps_its_kernel():
         model.run(normal(1, 5, 16), normal(1, 6))
 
 
+@pytest.mark.full
 def test_quantized_layers_keep_their_bytes_under_an_open_batch():
     b = qdq.Builder()
     x = b.input(2, 16, 9, 7)

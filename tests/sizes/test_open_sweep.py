@@ -34,6 +34,13 @@ from tvm_ext.workloads import (
 
 KINDS = [*sweep.CPU_KINDS, sweep.large_pool, *set(sweep.SEQUENCES) - {sweep.recurrent}]
 KINDS.sort(key=lambda kind: kind.__name__)
+SLOW = {
+    sweep.deep,
+    sweep.first_layer,
+    sweep.five_by_five,
+    sweep.transposed_grouped,
+    *sweep.CHAINS[:2],
+}
 
 
 class Opener:
@@ -147,8 +154,14 @@ def check(implementation, workload, arrives, rules, target, rng):
         assert all((each == 255).all() for each in margins), told
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3))])
-@pytest.mark.parametrize("kind", KINDS)
+CASES = [
+    pytest.param(kind, seed, marks=[pytest.mark.full] * (seed > 0 or kind in SLOW))
+    for kind in KINDS
+    for seed in range(4)
+]
+
+
+@pytest.mark.parametrize(("kind", "seed"), CASES)
 def test_every_template_at_several_sizes(kind, seed):
     target, rng = tvm_ext.target("host"), random.Random(f"{kind.__name__} {seed}")
     opener = Opener(rng)

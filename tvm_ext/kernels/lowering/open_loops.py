@@ -6,6 +6,7 @@ case within that loop.
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -78,7 +79,21 @@ def _is_endless(term: Expr) -> bool:
 def rewrite(body: tirx.Stmt) -> tirx.Stmt:
     for step in (_skipping, _versioned):
         body = structural_map(body, (tirx.For, step))
-    return _shared(body)
+    return structural_map(_shared(body), (tirx.For, _with_wide_scalars))
+
+
+def _with_wide_scalars(loop: tirx.For) -> tirx.For:
+    """In 32 bits, LLVM works out the address of each of a tile's pixels anew at an open stride."""
+
+    def widened(load: tvm.ir.TensorLoad) -> Expr:
+        is_fixed = all(isinstance(size, tirx.IntImm) for size in list(load.source.ty.shape)[1:])
+        if is_fixed or uses(load, loop.loop_var):
+            return load
+        return tirx.BufferLoad(load.source, [each.astype("int64") for each in load.indices])
+
+    if loop.kind != tirx.ForKind.VECTORIZED:
+        return loop
+    return with_body(loop, structural_map(loop.body, (tvm.ir.TensorLoad, widened)), "")
 
 
 def _shared(body: tirx.Stmt) -> tirx.Stmt:
@@ -181,7 +196,7 @@ def _skipping(loop: tirx.For) -> tirx.For:
     return with_body(loop, tirx.IfThenElse(_all(bounds), loop.body, None), "") if bounds else loop
 
 
-def _versioned(loop: tirx.For) -> tirx.For:
+def _versioned(loop: tirx.For) -> tirx.Stmt:
     """An iteration in which no test fails and no clamp binds runs a copy without them."""
     if hints.VERSION not in loop.annotations:
         return loop
@@ -207,6 +222,14 @@ def _versioned(loop: tirx.For) -> tirx.For:
         rest = rest_of(call.args[0])
         return call.args[1] if rest is None else tirx.if_then_else(rest, *call.args[1:])
 
+    def selection(node: tirx.Select) -> Expr:
+        rest = rest_of(node.condition)
+        return (
+            node.true_value
+            if rest is None
+            else tirx.Select(rest, node.true_value, node.false_value)
+        )
+
     def clamp(order: Callable[[Expr, Expr], Expr]) -> Callable[[tirx.Min | tirx.Max], Expr]:
         def free(node: tirx.Min | tirx.Max) -> Expr:
             index, limit = sorted((node.a, node.b), key=lambda x: not uses(x, loop.loop_var))
@@ -214,7 +237,36 @@ def _versioned(loop: tirx.For) -> tirx.For:
 
         return free
 
-    clamps = [(tirx.Min, clamp(tirx.LE)), (tirx.Max, clamp(tirx.GE))]
+    clamps = [(tirx.Select, selection), (tirx.Min, clamp(tirx.LE)), (tirx.Max, clamp(tirx.GE))]
     inside = structural_map(loop.body, [(tirx.IfThenElse, branch), (tvm.ir.Call, choice), *clamps])
+    if bounds and all(each.kind != tirx.ForKind.UNROLLED for each in find(loop.body, tirx.For)):
+        with contextlib.suppress(NotStatic):
+            return _in_three(with_body(loop, loop.body, hints.VERSION), inside, bounds)
     body = tirx.IfThenElse(_all(bounds), inside, loop.body) if bounds else loop.body
     return with_body(loop, body, hints.VERSION)
+
+
+def _in_three(loop: tirx.For, inside: tirx.Stmt, bounds: Sequence[Expr]) -> tirx.Stmt:
+    """For a body too short to repay a test: a loop before, within and after the `bounds`."""
+    if loop.kind != tirx.ForKind.SERIAL or loop.annotations:
+        raise NotStatic
+    first, end = loop.min, loop.extent
+    for bound in bounds:
+        line = sym.detect_linear_equation(bound, [loop.loop_var])
+        slope = line[0].value if line and isinstance(line[0], tirx.IntImm) else 0
+        if not slope:
+            raise NotStatic
+        if slope > 0:
+            end = tirx.min(end, (0 - line[1]) // slope + 1)
+        else:
+            first = tirx.max(first, (line[1] - slope - 1) // -slope)
+    first = tirx.min(first, loop.extent)
+    cuts = [loop.min, first, tirx.max(end, first), loop.extent]
+    parts = []
+    for body, (start, stop) in zip(
+        (loop.body, inside, loop.body), itertools.pairwise(cuts), strict=True
+    ):
+        var = tirx.Var(loop.loop_var.name, loop.loop_var.ty)
+        shifted = substitute(body, {loop.loop_var: var + start})
+        parts.append(tirx.For(var, loop.min, stop - start, loop.kind, shifted))
+    return tirx.SeqStmt(parts)

@@ -10,7 +10,8 @@ from tvm_ffi import structural_map
 
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.tir import find, substitute, uses, with_body
-from tvm_ext.support.sizes import typical, whole
+from tvm_ext.support import size_rules
+from tvm_ext.support.sizes import expressions, in_a_kernel, typical, whole
 
 #: Far enough ahead to cover the latency of memory, however small a piece is.
 _MIN_AHEAD_BYTES = 4096
@@ -25,7 +26,9 @@ def rewrite(arguments: Sequence[tirx.Buffer], loop: tirx.For) -> tirx.For:
 
 
 def _looking_ahead(arguments: Sequence[tirx.Buffer], loop: tirx.For) -> tirx.For:
-    position, *offsets = map(int, str(loop.annotations[hints.LOOK_AHEAD]).split())
+    rules, texts = size_rules.active(), str(loop.annotations[hints.LOOK_AHEAD]).split()
+    with in_a_kernel():
+        position, *offsets = expressions(list(map(rules.parsed if rules else int, texts)))
     loads = _loads(loop, arguments[position])
     if not loads:
         return with_body(loop, loop.body, hints.LOOK_AHEAD)
