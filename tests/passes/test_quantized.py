@@ -8,7 +8,6 @@ from support.onnx_models import floats, ints
 from support.qdq import Builder
 
 import tvm_ext
-from tvm_ext import api
 
 SAME = {"pads": [1] * 4}
 
@@ -195,9 +194,18 @@ def test_an_integer_layer_can_be_pinned():
 def test_a_gpu_keeps_the_float_layers():
     b = Builder()
     out = b.quantized(_residual(b, b.input(1, 6, 8, 7)))
-    plan = api.schedule(api.prepare(b.model(out)), tvm_ext.target("desktop-gpu"))
-    assert "conv2d" in ops(plan)
-    assert "a GPU has no integer kernels" in reasons(plan)
+    model = compiled(b, out, target="desktop-gpu")
+    (conv,) = (each.workload for each in model.layers if each.workload)
+    assert [step.kind for step in conv.epilogue] == ["bias", "requantize", "residual", "relu"]
+    assert "a GPU has no integer kernels" in reasons(model)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("form", FORMS)
+def test_a_gpu_rounds_between_layers(form):
+    b = Builder()
+    first = b.rounded(b.conv(b.input(1, 6, 8, 7), 6, 6, 3, 3, **SAME), 0.021)
+    compiled(b, b.quantized(b.rounded(FORMS[form][0](b, first))), target="desktop-gpu")
 
 
 def _blocks(b, bits, shape, block):

@@ -139,6 +139,9 @@ def _epilogue(workload, x, operands, channel_shape):
                 x = x * np.vectorize(math.erfc)(-x / 2**0.5) / 2
             case "gelu_tanh":
                 x = x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+            case "requantize":
+                unit, low, high = step.params
+                x = np.clip(np.round(x / unit), low, high) * unit
             case "rsqrt":
                 x = x**-0.5
             case _:

@@ -46,6 +46,7 @@ MORE_EPILOGUES = [
     (Step("bias"), Step("clip", (1.0, 5.0)), Step("sqrt"), Step("log")),
     (Step("abs"), Step("clip", (0.5, 9.0)), Step("rsqrt"), Step("multiply")),
     (Step("clip", (1.25, 1.75)), Step("floor"), Step("residual"), Step("abs"), Step("ceil")),
+    (Step("clip", (1.3, 1.7)), Step("requantize", (0.5, -4.0, 7.0)), Step("multiply")),
 ]
 
 

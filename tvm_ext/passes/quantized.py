@@ -13,6 +13,7 @@ from tvm_ext.passes.graph import (
     Anchor,
     Constant,
     Dequantize,
+    Outer,
     Quantize,
     Reshape,
     Users,
@@ -21,8 +22,9 @@ from tvm_ext.passes.graph import (
 )
 from tvm_ext.passes.integer_products import Declined, Output, Products
 from tvm_ext.passes.requantizing import Requantizer
+from tvm_ext.workloads import Step
 from tvm_ext.workloads.extreme import Extreme
-from tvm_ext.workloads.quantized import BYTES
+from tvm_ext.workloads.quantized import BYTES, bounds
 
 
 def join(roots: list[Value], anchors: Anchors, target: Target) -> dict[str, str]:
@@ -31,7 +33,9 @@ def join(roots: list[Value], anchors: Anchors, target: Target) -> dict[str, str]
     if not any(each.dtype in BYTES or _has_steps(each) for each in values):
         return {}
     if targets.is_gpu(target):
-        return dict.fromkeys(_on_quantized(roots), "a GPU has no integer kernels")
+        in_float = _on_quantized(roots)
+        _round_in_floats(values, graph.users(roots))
+        return dict.fromkeys(in_float, "a GPU has no integer kernels")
     users, why = graph.users(roots), {}
     requantizer = Requantizer(anchors, target, users)
     products = requantizer.products
@@ -64,6 +68,20 @@ def explain(roots: list[Value], why: dict[str, str]) -> None:
         if reason := next((why[it] for it in (anchor.name, *anchor.absorbed) if it in why), None):
             reason = f"{anchor.chosen.reason}; in float32: {reason}"
             anchor.choice = replace(anchor.chosen, reason=reason)
+
+
+def _round_in_floats(values: list[Value], users: Users) -> None:
+    """A quantize and its dequantizes become one step, which the layer before them can fuse."""
+    for value in values:
+        if isinstance(value.op, Quantize) and not isinstance(value.inputs[0].op, Outer):
+            grid = value.op.grid
+            ends = (float(each - grid.zero) for each in bounds(grid.dtype))
+            step = Value(
+                Step("requantize", (grid.scale, *ends)), [*value.inputs], value.shape, "float32"
+            )
+            for user in users[value]:
+                if user and user.op == Dequantize(grid):
+                    _replace(user, step, users)
 
 
 def _to_floats(layer: Value, products: Products) -> Value:

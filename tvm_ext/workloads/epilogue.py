@@ -89,6 +89,12 @@ KINDS = {
     ),
     "floor": Kind(tirx.floor, np.floor, "floor"),
     "ceil": Kind(tirx.ceil, np.ceil, "ceil"),
+    "requantize": Kind(
+        lambda x, unit, *ends: tirx.nearbyint(clip(x / number(unit, x), *ends)) * number(unit, x),
+        lambda x, unit, *ends: np.rint(np.clip(x / unit, *ends)) * unit,
+        growth=4,
+        params=(0.05, -128.0, 127.0),
+    ),
 }
 
 ALL_STEPS = frozenset(KINDS)
@@ -103,7 +109,10 @@ FIRST_STEPS = frozenset(
 
 @dataclass(frozen=True)
 class Step:
-    """One step. `params` is (low, high) for "clip" and (slope,) for "leaky_relu"."""
+    """One step. `params` is (low, high) for "clip" and (slope,) for "leaky_relu".
+
+    "requantize" rounds to a multiple of a unit. It has that, and the least and greatest multiple.
+    """
 
     kind: str
     params: tuple[float, ...] = ()
