@@ -1,13 +1,14 @@
 """The register tile on NEON: one load brings four channels of a pixel, which `fmla` indexes."""
 
 import functools
+import itertools
 from dataclasses import replace
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from tvm_ext.hardware.cpus import Cpu
-from tvm_ext.kernels.lowering.tir import uses
+from tvm_ext.kernels.lowering.tir import find, uses
 from tvm_ext.schedules.microkernel import FLOAT16, FLOAT32, Microkernel, Tile, pack_panels
 
 
@@ -64,7 +65,17 @@ def _load_pixels(sch: s_tir.Schedule, block: SBlockRV, loop: LoopRV, steps: int)
     # The sums, the weights and a bias differ from lane to lane. A pixel is the same in all.
     out_lane = sums.body.indices[-1]
     by_lane = [any(uses(axis.min, out_lane) for axis in read.region) for read in sums.reads]
-    staged = sch.cache_read(block, by_lane.index(False), "global")
+    pixels = by_lane.index(False)
+    clamps = (each for axis in sums.reads[pixels].region for each in find(axis.min, tirx.Min))
+    if all(isinstance(each.b, tirx.IntImm) for each in clamps):
+        staged = sch.cache_read(block, pixels, "global")
+    else:  # A copy up to an open size would have no fixed length, so each pixel has its own.
+        region = sums.reads[pixels].region
+        used = [any(uses(axis.min, each.var) for axis in region) for each in sums.iter_vars]
+        own = tirx.IndexMap.from_func(
+            lambda *at: list(itertools.compress(at, used)), len(used), index_dtype="int32"
+        )
+        staged = sch.reindex_cache_read(block, pixels, "global", own)
     sch.compute_at(staged, loop, preserve_unit_loops=True)
     *outer, lane = sch.get_loops(staged)[len(sch.get_loops(block)) - 4 :]
     for pixel in outer:
