@@ -14,7 +14,7 @@ from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
 from tvm_ext.schedules.cpu import conv2d_transposed as transposed
 from tvm_ext.schedules.cpu import conv2d_widened as widened
-from tvm_ext.schedules.cpu import direct_tiling
+from tvm_ext.schedules.cpu import direct_tiling, padding
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
 from tvm_ext.strategies import tolerances
@@ -91,7 +91,8 @@ def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
     }
     if not costs:
         return None
-    costs[None] = direct_tiling.expected_cost(cpu, conv, direct_tiling.best_tiling(cpu, conv))
+    live = padding.trimmed(conv)
+    costs[None] = direct_tiling.expected_cost(cpu, live, direct_tiling.best_tiling(cpu, live))
     return min(costs, key=costs.__getitem__)
 
 

@@ -43,14 +43,22 @@ def pack_for(
     return microkernel(cpu).pack(chunked.transpose(0, 1, 3, 4, 2), tiling.tile)
 
 
-def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
-    """The weights for a blocked input."""
-    return pack_for(cfg.hardware, conv, choose(cfg, conv), weight)
+def _plan(cfg: Config, conv: Conv2D) -> tuple[Conv2D, DirectTiling]:
+    live = padding.trimmed(conv)
+    return live, choose(cfg, live)
+
+
+def pack(cfg: Config, conv: Conv2D, weight: np.ndarray, blocked: bool = True) -> np.ndarray:
+    """The weights of the taps that reach the input."""
+    live, tiling = _plan(cfg, conv)
+    if live != conv:
+        weight = weight[:, :, padding.live_taps(conv, 0), padding.live_taps(conv, 1)]
+    return pack_for(cfg.hardware, live, tiling, weight, blocked)
 
 
 def pack_first_layer(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
     """The weights for a plain input."""
-    return pack_for(cfg.hardware, conv, choose(cfg, conv), weight, blocked=False)
+    return pack(cfg, conv, weight, blocked=False)
 
 
 def compute_for(
@@ -104,7 +112,7 @@ def compute_for(
 
 def compute(cfg: Config, conv: Conv2D, *tensors: te.Tensor) -> te.Tensor:
     """The convolution and its epilogue."""
-    return compute_for(cfg.hardware, conv, choose(cfg, conv), *tensors)
+    return compute_for(cfg.hardware, *_plan(cfg, conv), *tensors)
 
 
 def split_row(sch: s_tir.Schedule, tile: Tile, name: str, block: LoopRV, row: LoopRV) -> LoopRV:
@@ -204,4 +212,4 @@ def _sum_in_slabs(
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """Bands and parts across the cores, register tiles within them."""
-    schedule_for(sch, cfg.hardware, conv, choose(cfg, conv))
+    schedule_for(sch, cfg.hardware, *_plan(cfg, conv))

@@ -64,7 +64,8 @@ def pack_phases(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
         -1, lanes, conv.weight_shape[1], inner.kernel[0], stride_y, inner.kernel[1], stride_x
     )
     phased = split.transpose(0, 4, 6, 1, 2, 3, 5).reshape(*inner.weight_shape)
-    return direct.pack(cfg, inner, np.flip(np.flip(phased, 2), 3))
+    tiling = direct_tiling.choose(cfg, inner)
+    return direct.pack_for(cfg.hardware, inner, tiling, np.flip(np.flip(phased, 2), 3))
 
 
 def compute_phases(

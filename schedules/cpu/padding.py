@@ -1,6 +1,7 @@
 """The zero border of a convolution, made one band of rows at a time so that it stays in cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tvm import s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV
@@ -24,6 +25,30 @@ def is_needed(conv: Conv2D) -> bool:
 
 def _stays_inside(conv: Conv2D, axis: int) -> bool:
     return at_most(conv.padding[2 + axis], 0) or at_most(span(conv, axis), conv.shape[2 + axis])
+
+
+def live_taps(conv: Conv2D, axis: int) -> slice:
+    """The kernel's rows (axis 0) or columns (axis 1), less the outer ones that read only zeros."""
+    taps, size, step = conv.kernel[axis], conv.shape[2 + axis], conv.dilation[axis]
+    before, after = conv.padding[axis::2]
+    if is_open(size) or not conv.constant_weights or min(before, after) < 0:
+        return slice(0, taps)
+    travel = (conv.out_shape[2 + axis] - 1) * conv.strides[axis]
+    # No more taps go than the border can give up.
+    first = min(max(-((travel - before) // step), 0), before // step)
+    end = max(min((before + size - 1) // step + 1, taps), taps - after // step)
+    return slice(first, end) if first < end else slice(0, taps)
+
+
+def trimmed(conv: Conv2D) -> Conv2D:
+    """The same convolution with only its `live_taps`. On a tiny image, most weights are idle."""
+    kernel, sides = list(conv.kernel), list(conv.padding)
+    for axis, step in enumerate(conv.dilation):
+        live = live_taps(conv, axis)
+        sides[axis] -= live.start * step
+        sides[2 + axis] -= (kernel[axis] - live.stop) * step
+        kernel[axis] = live.stop - live.start
+    return replace(conv, kernel=tuple(kernel), padding=tuple(sides))
 
 
 def bordered(
