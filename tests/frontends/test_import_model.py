@@ -217,11 +217,16 @@ def test_parse_input_shapes():
 
 
 @pytest.mark.parametrize(
-    "text", ["", "x", "[1,2]", "x:[1,2", "x:[1,-2]", "x:[0]", "x:[a-1]", "x:[1] x:[2]", "x:[1] y"]
+    "text", ["", "x", "[1,2]", "x:[1,2", "x:[1,-2]", "x:[0]", "x:[1] x:[2]", "x:[1] y"]
 )
 def test_bad_input_shapes_text(text):
     with pytest.raises(Error, match="--input-shapes"):
         parse_input_shapes(text)
+
+
+def test_a_size_that_is_no_name():
+    with pytest.raises(Error, match="'a-1' is neither a positive size nor the name of one"):
+        parse_input_shapes("x:[a-1]")
 
 
 def test_without_tensorflow_the_message_says_how_to_install_it(tmp_path, monkeypatch):

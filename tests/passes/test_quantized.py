@@ -212,7 +212,7 @@ def _blocks(b, bits, shape, block):
     kind = {4: onnx.TensorProto.UINT4, 8: onnx.TensorProto.UINT8}[bits]
     dtype, blocks = onnx.helper.tensor_dtype_to_np_dtype(kind), (shape[0] // block, shape[1])
     weight, zero = (b.rng.integers(0, 2**bits, each).astype(dtype) for each in (shape, blocks))
-    scale = b.rng.uniform(0.01, 0.02, blocks).astype("float32")
+    scale = (b.rng.uniform(0.01, 0.02, blocks) * b.rng.choice([-1, 1], blocks)).astype("float32")
     return b.node("DequantizeLinear", weight, scale, zero, axis=0, block_size=block)
 
 

@@ -19,7 +19,7 @@ from tvm_ext.workloads.epilogue import ALL_STEPS, FIRST_STEPS
 
 op, nn = relax.op, relax.op.nn
 HOST, SHAPE = tvm_ext.target("host"), (1, 16, 6, 6)
-UNARY = sorted(ALL_STEPS - FIRST_STEPS - {"multiply"})
+UNARY = sorted(ALL_STEPS - FIRST_STEPS - {"multiply", "requantize"})
 erf = np.vectorize(math.erf)
 NOT_IN_NUMPY = {
     "erf": erf,

@@ -118,7 +118,7 @@ def test_an_x86_without_avx2_refuses_cleanly(native):
 
 def test_files_that_are_not_its_model(native, arm, tmp_path):
     whole = (native / "model.so").read_bytes()
-    later = whole.replace(b'"format": 1', b'"format": 2').replace(b'"format":1', b'"format":2')
+    later = whole.replace(b'"format": 1', b'"format": 3').replace(b'"format":1', b'"format":3')
     files = {
         "not a compiled model": small_model.onnx_path().read_bytes(),
         "empty": b"",

@@ -154,5 +154,5 @@ def test_features_in_a_file_reach_llvm(written, tmp_path):
 
 def test_features_are_those_that_llvm_may_use():
     hidden = {**tvm_ext.target("cortex-a76").export(), "mattr": ["+neon", "-dotprod"]}
-    assert targets.cpu(tvm_ext.target(hidden)).features == ()
+    assert targets.cpu(tvm_ext.target(hidden)).features == ("fullfp16",)
     assert "avx512vnni" in targets.cpu(tvm_ext.target("aws/cpu/c5.12xlarge")).features

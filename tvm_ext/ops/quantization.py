@@ -109,7 +109,9 @@ class Quantization:
                     )
         if self.scale.is_constant:
             scales = self.scale.known().astype("float32")
-            for scale in scales[~((scales > 0) & np.isfinite(scales))][:1]:
+            # A symmetric block's scale has a sign, which puts its peak on the longer side.
+            sizes = np.abs(scales) if self.block else scales
+            for scale in scales[~((sizes > 0) & np.isfinite(scales))][:1]:
                 raise bad_scale(self.name, scale)
         if self.zero.is_constant and "int" in dtype:
             zeros, (low, high) = self.zero.known(), bounds(dtype)
