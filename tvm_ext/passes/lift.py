@@ -236,9 +236,10 @@ def _data_movement(name: str, call: relax.Call, tensors: list[Value]) -> Value |
             return constant(
                 (arrays[0].astype("float64") - zero).astype("float32") * np.float32(scale)
             )
-        steps = np.broadcast_to(scale.astype("float32"), data.shape)
-        is_regular = zero.dtype.kind != "f" and scale.min() > _LEAST_SCALE and scale.max() < 1e30
-        return constant((arrays[0] - zero.astype("float32")) * steps, steps if is_regular else None)
+        size = np.abs(scale.astype("float32"))
+        is_regular = zero.dtype.kind != "f" and size.min() > _LEAST_SCALE and size.max() < 1e30
+        real = (arrays[0] - zero.astype("float32")) * scale.astype("float32")
+        return constant(real, np.broadcast_to(size, data.shape) if is_regular else None)
     return None
 
 
