@@ -44,11 +44,19 @@ def _plevel(target: Target) -> int:
     return _PLEVEL if leads else 5
 
 
+def lowest_precision(workload: Workload, target: Target) -> str:
+    """The least in which the user lets the workload's tensors be multiplied."""
+    rounds = workload.dtype == "float32" and targets.precision(target) == "tf32"
+    return "tf32" if rounds else workload.dtype
+
+
+def tolerance_in(precision: str) -> float | None:
+    return tolerances.TF32 if precision == "tf32" else None
+
+
 def _precisions(workload: Workload, target: Target) -> list[str]:
     """Those in which this device may multiply the workload's tensors."""
-    allowed = [workload.dtype]
-    if workload.dtype == "float32" and targets.precision(target) == "tf32":
-        allowed.append("tf32")
+    allowed = dict.fromkeys([workload.dtype, lowest_precision(workload, target)])
     return [each for each in allowed if cores.available(targets.gpu(target), each)]
 
 
@@ -72,7 +80,7 @@ def _products(
             out_layout=layouts[1],
             pack=pack,
             fuses=ALL_STEPS,
-            tolerance=tolerances.TF32 if rounds else None,
+            tolerance=tolerance_in(precision),
         )
     return strategy
 

@@ -13,6 +13,7 @@ from tvm_ext.schedules.cuda import products as ours
 from tvm_ext.schedules.cuda.gemm_tiling import Sizes
 from tvm_ext.schedules.libraries import calls, cublas, cudnn, products
 from tvm_ext.strategies import tolerances
+from tvm_ext.strategies.cuda import lowest_precision, tolerance_in
 from tvm_ext.strategies.half_storage import FLOATS
 from tvm_ext.strategies.libraries import (
     NO_TRANSPOSED,
@@ -29,14 +30,6 @@ _SHARE = {"cublas": 0.68, "cudnn": 0.42}
 _START = 9000
 #: The bytes that a compute unit moves in a cycle, when all are at it.
 _BANDWIDTH = 12
-
-
-def _precision(workload: Workload, target: Target) -> str:
-    return (
-        "tf32"
-        if (workload.dtype, targets.precision(target)) == ("float32", "tf32")
-        else workload.dtype
-    )
 
 
 def _plevel(library: str, workload: Workload, sizes: Sizes, target: Target, fused: int) -> int:
@@ -58,17 +51,13 @@ def _plevel(library: str, workload: Workload, sizes: Sizes, target: Target, fuse
     return PLEVEL if theirs < gemm_tiling.least_cost(gpu, sizes) else OFFERED
 
 
-def _tolerance(precision: str) -> float | None:
-    return tolerances.TF32 if precision == "tf32" else None
-
-
 @register_strategy("conv2d", "lib:cudnn", dtypes=FLOATS)
 def cudnn_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """FFTs and Winograd are less exact, so the search among them is an implementation apart.
 
     In strict float32 our own Winograd was ahead on every model tried.
     """
-    strategy, precision = OpStrategy(), _precision(conv, target)
+    strategy, precision = OpStrategy(), lowest_precision(conv, target)
     if conv.transposed:
         strategy.decline("conv2d.cudnn", NO_TRANSPOSED)
         return strategy
@@ -82,7 +71,7 @@ def cudnn_conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         forms += [("cudnn_winograd", PLAIN, True, OFFERED)] * transforms_apply(conv, target)
     for suffix, layout, transforms, plevel in forms:
         form = cudnn.Convolution(layout, transforms, precision == "tf32")
-        tolerance = _tolerance(precision) or (tolerances.WINOGRAD if transforms else None)
+        tolerance = tolerance_in(precision) or (tolerances.WINOGRAD if transforms else None)
         options = {"plevel": plevel, "layout": layout, "pack": form.pack, "tolerance": tolerance}
         add(strategy, conv, suffix + "_tf32" * form.tf32, form.compute, "", **options)
     return strategy
@@ -97,21 +86,21 @@ def cudnn_resize(resize: Resize, target: Target) -> OpStrategy:
 
 @register_strategy("dense", "lib:cublas", dtypes=FLOATS)
 def cublas_dense(layer: Dense, target: Target) -> OpStrategy:
-    precision, fused = _precision(layer, target), calls.leading(layer.epilogue, cublas.FUSED)
+    precision, fused = lowest_precision(layer, target), calls.leading(layer.epilogue, cublas.FUSED)
     return route(
         *(layer, "cublas" + "_tf32" * (precision == "tf32")),
         functools.partial(cublas.dense, precision == "tf32"),
         plevel=_plevel("cublas", layer, ours.dense_sizes(precision, layer), target, fused),
-        tolerance=_tolerance(precision),
+        tolerance=tolerance_in(precision),
     )
 
 
 @register_strategy("matmul", "lib:cublas", dtypes=FLOATS)
 def cublas_matmul(layer: Matmul, target: Target) -> OpStrategy:
-    precision = _precision(layer, target)
+    precision = lowest_precision(layer, target)
     return route(
         *(layer, "cublas" + "_tf32" * (precision == "tf32")),
         functools.partial(products.matmul, cublas.GEMM, [precision == "tf32"]),
         plevel=_plevel("cublas", layer, ours.matmul_sizes(precision, layer), target, 0),
-        tolerance=_tolerance(precision),
+        tolerance=tolerance_in(precision),
     )

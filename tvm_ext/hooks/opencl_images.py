@@ -16,7 +16,7 @@ _DEFINITIONS = """#ifndef TVM_EXT_IMAGE
 #endif
 #endif
 """
-_HEADING = re.compile(r"^__kernel void (\w+)\((.*)\) \{$", re.MULTILINE)
+HEADING = re.compile(r"^__kernel void (\w+)\((.*)\) \{$", re.MULTILINE)
 _DECLARATION = re.compile(r"^__kernel void .*;\n", re.MULTILINE)
 _WIDENING = "tvm_ext_widen4("
 
@@ -25,7 +25,7 @@ def rewritten(source: str, has_halves: bool) -> str:
     """`source` has one kernel, with vector pointers. `has_halves`: it may use cl_khr_fp16."""
     # All kernels' sources are built as one, and each declares the others as TVM wrote them.
     source = _DECLARATION.sub("", source)
-    if not (heading := _HEADING.search(source)):
+    if not (heading := HEADING.search(source)):
         return source
     head, body, images = source[: heading.end()], source[heading.end() :], []
     for position, parameter in enumerate(heading[2].split(", ")):

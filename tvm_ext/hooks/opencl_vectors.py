@@ -18,7 +18,6 @@ from tvm_ext.hooks import opencl_halves, opencl_images, vector_selects
 from tvm_ext.targets.options import Options
 
 _HOOK = "tvm_callback_opencl_postproc"
-_HEADING = re.compile(r"^__kernel void (\w+)\((.*)\) \{$")
 _ACCESS = re.compile(r"\bv(load|store)(2|4|8|16)\(")
 
 
@@ -67,7 +66,7 @@ def rewritten(source: str, aligned: Collection[str]) -> str:
     """`source`, with vector pointers in the kernels that are named in `aligned`."""
     lines, buffers = [], dict[str, str]()
     for line in source.split("\n"):
-        if heading := _HEADING.match(line):
+        if heading := opencl_images.HEADING.match(line):
             found = re.findall(r"__global (float|half)\* (?:restrict )?(\w+)", heading[2])
             buffers = {name: kind for kind, name in found if heading[1] in aligned}
         lines.append(_line(line, buffers) if buffers else line)

@@ -6,6 +6,8 @@ import tvm
 from tvm import tirx
 from tvm_ffi import structural_map, structural_walk
 
+from tvm_ext.support.relax_utils import op_name
+
 HALF = "float16"
 _ARITHMETIC = (
     *(tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.Min, tirx.Max),
@@ -13,12 +15,16 @@ _ARITHMETIC = (
 )
 
 
+def is_branch(call: tirx.Expr) -> bool:
+    return op_name(call).endswith("if_then_else")
+
+
 def computes_in_halves(func: tirx.PrimFunc) -> bool:
     """Whether it does more with a float16 value than to move, choose or convert it."""
     operands: list[tirx.Expr] = []
 
     def call(node: tvm.ir.Call) -> None:
-        if not str(getattr(node.op, "name", "")).endswith("if_then_else"):
+        if not is_branch(node):
             operands.extend(node.args)
 
     visits = [(kind, lambda node: operands.append(node.a)) for kind in _ARITHMETIC]

@@ -67,8 +67,7 @@ class Machines:
             )
         run = functools.partial(self._run, inputs, library)
         is_cuda = self._manifest.kind == "cuda"
-        stream = device_tensors.on_the_stream(library, self._device)
-        with stream if is_cuda else self._turn:
+        with device_tensors.on_the_stream(library, self._device) if is_cuda else self._turn:
             return pool.call(run, self._adopted) if self._uses_cpu else run()
 
     def _run(self, inputs: Sequence[Given], library: ModuleType | None) -> list[Given]:

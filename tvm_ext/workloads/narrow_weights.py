@@ -13,7 +13,22 @@ from tvm_ext.workloads.simple import Dense
 
 
 @dataclass(frozen=True)
-class NarrowConv2D(Workload):
+class _Narrow(Workload):
+    """It gives what `layer` does, from narrower weights."""
+
+    layer: Conv2D | Dense
+
+    @property
+    def outputs(self) -> Sequence[Operand]:
+        return self.layer.outputs
+
+    @property
+    def flops(self) -> int:
+        return self.layer.flops
+
+
+@dataclass(frozen=True)
+class NarrowConv2D(_Narrow):
     """`layer` with int8 weights. Their scales are a step of the epilogue."""
 
     op: ClassVar[str] = "narrow_conv2d"
@@ -29,14 +44,6 @@ class NarrowConv2D(Workload):
     def inputs(self) -> Sequence[Operand]:
         return [self.layer.inputs[0], Operand("weight", self.layer.weight_shape, WEIGHT, "int8")]
 
-    @property
-    def outputs(self) -> Sequence[Operand]:
-        return self.layer.outputs
-
-    @property
-    def flops(self) -> int:
-        return self.layer.flops
-
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         return self.layer.reference(*arrays)
 
@@ -45,7 +52,7 @@ class NarrowConv2D(Workload):
 
 
 @dataclass(frozen=True)
-class NarrowDense(Workload):
+class NarrowDense(_Narrow):
     """`layer` with the weights (weight - zero) * scale, which hold for `block` adjacent terms."""
 
     op: ClassVar[str] = "narrow_dense"
@@ -68,14 +75,6 @@ class NarrowDense(Workload):
             Operand("scale", blocks, WEIGHT, span=(scale, 2 * scale)),
             *[Operand("zero", blocks, WEIGHT, "int8", span=(-3, 3))] * self.has_zero,
         ]
-
-    @property
-    def outputs(self) -> Sequence[Operand]:
-        return self.layer.outputs
-
-    @property
-    def flops(self) -> int:
-        return self.layer.flops
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         x, weight, *by_block = arrays

@@ -13,9 +13,8 @@ from tvm import tirx
 from tvm.tirx import Expr
 from tvm_ffi import structural_map
 
-from tvm_ext.kernels.half_storage import HALF
+from tvm_ext.kernels.half_storage import HALF, is_branch
 from tvm_ext.kernels.lowering.tir import find, substitute, uses
-from tvm_ext.support.relax_utils import op_name
 
 #: On a function: the longest run.
 RUN = "tvm_ext.half_run"
@@ -55,14 +54,10 @@ def rewrite(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(structural_map(body, changes))
 
 
-def _is_branch(call: Expr) -> bool:
-    return op_name(call).endswith("if_then_else")
-
-
 def _is_simple(value: Expr) -> bool:
     numbers = (abs(each.value) for each in find(value, tirx.FloatImm))
     in_range = all(each in (0, math.inf) or 1e-4 < each <= np.finfo(HALF).max for each in numbers)
-    calls = (each for each in find(value, tvm.ir.Call) if not _is_branch(each))
+    calls = (each for each in find(value, tvm.ir.Call) if not is_branch(each))
     return in_range and not find(value, tirx.Div) and not list(calls)
 
 
@@ -71,7 +66,7 @@ def _in_halves(node: Expr) -> Expr:
         return type(node)(_in_halves(node.a), _in_halves(node.b))
     if isinstance(node, tirx.Select):
         return tirx.Select(*map(_in_halves, (node.condition, node.true_value, node.false_value)))
-    if _is_branch(node):
+    if is_branch(node):
         return tirx.if_then_else(node.args[0], *map(_in_halves, node.args[1:]))
     if str(node.ty.dtype) != "float32":
         return node
