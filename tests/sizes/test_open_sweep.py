@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +11,7 @@ import tvm
 import tvm_ffi
 from support import relative_error, sweep
 from support.kernels import bound
+from support.opener import Opener
 
 import tvm_ext
 from tvm_ext import targets, workloads
@@ -19,16 +19,7 @@ from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.support import size_rules, sizes
-from tvm_ext.support.named_sizes import Named
 from tvm_ext.workloads import (
-    Attention,
-    Chain,
-    Conv2D,
-    Dense,
-    Matmul,
-    Norm,
-    Pool2D,
-    Resize,
     reference,
 )
 
@@ -41,62 +32,6 @@ SLOW = {
     sweep.transposed_grouped,
     *sweep.CHAINS[:2],
 }
-
-
-class Opener:
-    """Puts named sizes in place of a workload's own, which become their typical values."""
-
-    def __init__(self, rng):
-        self.rng, self.rules = rng, size_rules.Rules([Named(name) for name in "nhw"])
-
-    def size(self, name, value):
-        if name == "n" and self.rng.random() < 0.3:
-            return value
-        # A layer deep in a model sees a quotient of the input's size.
-        step = self.rng.choice([1, 1, 2])
-        self.rules.names[name] = Named(name, value * step)
-        return (self.rules.size(name) + step - 1) // step
-
-    def image(self, shape):
-        return self.size("n", shape[0]), shape[1], *map(self.size, "hw", shape[2:])
-
-    def opened(self, old):
-        match old:
-            case Chain():
-                links = [self.opened(old.links[0])]
-                for link in old.links[1:]:
-                    links.append(replace(link, shape=links[-1].out_shape))
-                return Chain(tuple(links))
-            case Conv2D() | Norm(channels=True):
-                return replace(old, shape=self.image(old.shape))
-            case Pool2D():
-                return self._pool(old, self.image(old.shape))
-            case Resize():
-                shape, scales = self.image(old.shape), [round(2 * x) / 2 for x in old.scales]
-                out = tuple(n * int(2 * x) // 2 for n, x in zip(shape, scales, strict=True))
-                scales[2:] = self.rng.choice([scales[2:], [0, 0]])
-                return replace(old, shape=shape, out_shape=out, scales=tuple(scales))
-            case Dense() | Norm():
-                return replace(old, shape=(*map(self.size, "hw", old.shape[:-1]), old.shape[-1]))
-            case Matmul() if old.right_view:
-                shape = tuple(map(self.size, "nhw", old.shape))
-                right = workloads.views.View.plain(shape[0], shape[2], old.depth)
-                return replace(old, shape=shape, right_view=right._replace(row=1, column=old.depth))
-            case Matmul():
-                shape = tuple(map(self.size, "nhw", old.shape))
-                return replace(old, shape=shape, depth=self.rng.choice([old.depth, shape[1]]))
-            case Attention():
-                heads, queries, keys = map(self.size, "nhw", (old.heads, old.queries, old.keys))
-                return replace(old, heads=heads, queries=queries, keys=keys)
-        return replace(old, shape=(*old.shape[:-3], *map(self.size, "nhw", old.shape[-3:])))
-
-    def _pool(self, old, shape):
-        if old.kernel == old.shape[2:] and old.out_size == (1, 1) and not any(old.padding):
-            return replace(old, shape=shape, kernel=shape[2:], dilation=(1, 1))
-        old = replace(old, dilation=(1, 1))  # A dilated window may hold only padding.
-        rooms = (shape[2 + at] + sum(old.padding[at::2]) - old.kernel[at] for at in (0, 1))
-        out_size = tuple(room // step + 1 for room, step in zip(rooms, old.strides, strict=True))
-        return replace(old, shape=shape, out_size=out_size)
 
 
 def fenced(array, at_end):
