@@ -44,7 +44,7 @@ def attention_strategy(workload: Attention, target: Target) -> OpStrategy | None
 @takes_open_sizes
 def norm_strategy(workload: Norm, target: Target) -> OpStrategy | None:
     """Across channels, it turns blocks into rows on the way."""
-    if is_open(workload.shape[workload.axis]):
+    if workload.channels and is_open(workload.shape[1]):
         return None
     strategy = OpStrategy()
     reads, writes = (BLOCKED, CHANNELS_LAST) if workload.channels else (PLAIN, PLAIN)
@@ -55,6 +55,7 @@ def norm_strategy(workload: Norm, target: Target) -> OpStrategy | None:
 
 
 @register_strategy("recurrent", "cpu")
+@takes_open_sizes
 def recurrent_strategy(workload: Recurrent, target: Target) -> OpStrategy:
     """One kernel with a loop over time."""
     strategy = OpStrategy()

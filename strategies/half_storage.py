@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.kernels.half_storage import HALF
-from tvm_ext.kernels.registry import OpStrategy, never_declines, register_strategy
+from tvm_ext.kernels.registry import OpStrategy, never_declines, register_strategy, takes_open_sizes
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import FLOAT16
 from tvm_ext.workloads import Dense, Workload, operands
@@ -45,7 +45,7 @@ def also_in_halves(op: str, multiplies: bool = False) -> _Decorator[_Workload]:
     """Lend a CPU's strategy to float16 layers. What `multiplies` does so by the CPU's record."""
 
     def register(function: _Function[_Workload]) -> _Function[_Workload]:
-        register_strategy(op, "aarch64", dtypes=HALF)(_lent(function, multiplies))
+        register_strategy(op, "aarch64", dtypes=HALF)(takes_open_sizes(_lent(function, multiplies)))
         return function
 
     return register

@@ -1,8 +1,6 @@
 """The CPU strategies of the layers on 8-bit tensors. Images are NHWC from one to the next."""
 
 import functools
-from collections.abc import Callable
-from typing import TypeVar
 
 from tvm.target import Target
 
@@ -33,8 +31,7 @@ from tvm_ext.schedules.int8 import (
     transforms,
     winograd,
 )
-from tvm_ext.support.sizes import is_open
-from tvm_ext.workloads import Chain, Workload, operands
+from tvm_ext.workloads import Chain, Workload
 from tvm_ext.workloads.epilogue import ALL_STEPS
 from tvm_ext.workloads.extreme import Extreme
 from tvm_ext.workloads.narrow_weights import NarrowConv2D, NarrowDense
@@ -53,27 +50,6 @@ from tvm_ext.workloads.quantized_products import Product, QConv2D, QDense, QMatm
 _on_bytes = functools.partial(register_strategy, target="cpu", dtypes=BYTES)
 
 
-def _only_counts_are_open(layer: Workload) -> bool:
-    """Whether no more is open than the batch, or the rows of a dense layer."""
-    shapes = [each.shape for each in (*layer.inputs, *layer.outputs)]
-    return not is_open([it[-1:] if isinstance(layer, QDense) else it[1:] for it in shapes])
-
-
-_Layer = TypeVar("_Layer", bound=Workload)
-_Function = Callable[[_Layer, Target], OpStrategy | None]
-
-
-def _for_open_counts(function: _Function[_Layer]) -> _Function[_Layer]:
-    """Where other sizes are open, the layer is left to the float kernels."""
-
-    @functools.wraps(function)
-    def checked(layer: _Layer, target: Target) -> OpStrategy | None:
-        is_served = all(map(_only_counts_are_open, operands.links(layer)))
-        return function(layer, target) if is_served else None
-
-    return takes_open_sizes(checked)
-
-
 def _of_product(product: Product, target: Target) -> OpStrategy:
     cpu, strategy, is_image = targets.cpu(target), OpStrategy(), isinstance(product, QConv2D)
     add = functools.partial(
@@ -83,9 +59,7 @@ def _of_product(product: Product, target: Target) -> OpStrategy:
     if depthwise.applies(product):
         add(depthwise.compute, schedule, "qconv2d.depthwise", 15, pack=depthwise.pack)
     # These sums are exact, so `winograd=False` has nothing to forbid.
-    usable = (
-        [transforms.F2, transforms.F4] if winograd.applies(product) and not is_open(product) else []
-    )
+    usable = [transforms.F2, transforms.F4] if winograd.applies(product) else []
     costs = [winograd.ranked(each, cpu, product)[0][0] for each in usable]
     for each, cost in zip(usable, costs, strict=True):
         wins = cost == min(*costs, direct_plan.ranked(cpu, product)[0][0])
@@ -95,11 +69,11 @@ def _of_product(product: Product, target: Target) -> OpStrategy:
 
 
 for _kind in (QConv2D, QDense):
-    _on_bytes(_kind)(never_declines(_for_open_counts(_of_product)))
+    _on_bytes(_kind)(never_declines(takes_open_sizes(_of_product)))
 
 
 @_on_bytes("chain")
-@_for_open_counts
+@takes_open_sizes
 def product_and_binary(workload: Chain[Workload], target: Target) -> OpStrategy | None:
     """A residual sum, or a gate, follows requantizing within the product's kernel."""
     product, binary, *others = workload.links
@@ -131,41 +105,43 @@ def _only(compute: Compute, name: str, is_image: bool, tables: Tables | None = N
 
 
 @_on_bytes(QMatmul)
+@takes_open_sizes
 def matmul_strategy(layer: QMatmul, target: Target) -> OpStrategy:
     return _only(matmul.compute, "qmatmul.tiles", False)
 
 
 @_on_bytes(QRescale)
-@_for_open_counts
+@takes_open_sizes
 def rescale_strategy(layer: QRescale, target: Target) -> OpStrategy:
     return _only(elementwise.compute_rescale, "qrescale.vector", layer.is_image)
 
 
 @_on_bytes(QBinary)
-@_for_open_counts
+@takes_open_sizes
 def binary_strategy(layer: QBinary, target: Target) -> OpStrategy:
     return _only(elementwise.compute_binary, "qbinary.vector", layer.is_image)
 
 
 @_on_bytes(QTable)
-@_for_open_counts
+@takes_open_sizes
 def table_strategy(layer: QTable, target: Target) -> OpStrategy:
     return _only(elementwise.compute_table, "qtable.lookup", layer.is_image)
 
 
 @_on_bytes(QConcat)
-@_for_open_counts
+@takes_open_sizes
 def concat_strategy(layer: QConcat, target: Target) -> OpStrategy:
     return _only(elementwise.compute_concat, "qconcat.rows", layer.is_image)
 
 
 @_on_bytes(QPool2D)
-@_for_open_counts
+@takes_open_sizes
 def pool2d_strategy(layer: QPool2D, target: Target) -> OpStrategy:
     return _only(pool2d.compute, "qpool2d.windows", True)
 
 
 @_on_bytes(QResize)
+@takes_open_sizes
 def resize_strategy(layer: QResize, target: Target) -> OpStrategy | None:
     if not resize.applies(layer):
         return None
@@ -173,6 +149,7 @@ def resize_strategy(layer: QResize, target: Target) -> OpStrategy | None:
 
 
 @_on_bytes(QSoftmax)
+@takes_open_sizes
 def softmax_strategy(layer: QSoftmax, target: Target) -> OpStrategy:
     return _only(softmax.compute, "qsoftmax.rows", False)
 
@@ -184,6 +161,7 @@ def extreme_strategy(layer: Extreme, target: Target) -> OpStrategy:
 
 
 @register_strategy(NarrowDense, "cpu")
+@takes_open_sizes
 def narrow_dense_strategy(layer: NarrowDense, target: Target) -> OpStrategy:
     strategy, name = OpStrategy(), "narrow_dense.unpacking"
     compute, pack = narrow_weights.compute_dense, narrow_weights.pack_dense
@@ -192,10 +170,11 @@ def narrow_dense_strategy(layer: NarrowDense, target: Target) -> OpStrategy:
 
 
 @register_strategy(NarrowConv2D, "cpu")
+@takes_open_sizes
 def narrow_conv2d_strategy(conv: NarrowConv2D, target: Target) -> OpStrategy | None:
     """The float templates that multiply with the weights as they are, if the best is one."""
     offered = [each for each in registry.implementations(conv.in_floats, target) if each.is_builtin]
-    if "winograd" in offered[0].name:
+    if not offered or "winograd" in offered[0].name:
         return None
     strategy = OpStrategy()
     for each in (each for each in offered if "winograd" not in each.name):

@@ -15,6 +15,7 @@ from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.scalar import balanced_sum
 from tvm_ext.support.sizes import at_most, is_open, typical
 from tvm_ext.workloads import Matmul
 
@@ -126,7 +127,7 @@ def compute_dots(cfg: Config, matmul: Matmul, *inputs: te.Tensor) -> te.Tensor:
                     sums[dot, lane] = sums[dot, lane] + product
             totals = code.local(dots)
             with code.unrolled(dots) as dot:
-                totals[dot] = written.folded([sums[dot, lane] for lane in range(lanes)])
+                totals[dot] = balanced_sum([sums[dot, lane] for lane in range(lanes)])
             with code.loop(dots) as dot:
                 row, column = place(dot)
                 at = (matrix * rows + row) * columns + column

@@ -10,6 +10,8 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import loops, written
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.scalar import balanced_sum
+from tvm_ext.support.sizes import expressions, typical
 from tvm_ext.workloads import Norm
 
 VERSION = 1
@@ -28,11 +30,11 @@ def compute(cfg: Config, norm: Norm, data: te.Tensor, *operands: te.Tensor) -> t
     lanes, length = cfg.hardware.lanes, norm.shape[norm.axis]
     rows, pixels = math.prod(norm.shape) // length, math.prod(norm.shape[2:])
     # Several vectors hide the latency of the sums.
-    vectors = cfg.define_knob("vectors", (1, 2, 4), 4 if length >= 16 * lanes else 1)
+    vectors = cfg.define_knob("vectors", (1, 2, 4), 4 if typical(length) >= 16 * lanes else 1)
 
     def write(code: Code, *refs: Ref) -> None:
         parts, rest = refs[: len(norm.inputs)], refs[len(norm.inputs) :]
-        with written.spread(code, rows, loops.planned_work(rows) * length / lanes * _COST) as row:
+        with written.spread(code, rows, loops.planned_work(rows * length) / lanes * _COST) as row:
 
             def value(first: Index, lane: Index) -> tirx.Expr:
                 """`first` begins a vector."""
@@ -42,7 +44,7 @@ def compute(cfg: Config, norm: Norm, data: te.Tensor, *operands: te.Tensor) -> t
                     if norm.channels
                     else row * length + first
                 )
-                return written.folded([part[at + lane] for part in parts])
+                return balanced_sum([part[at + lane] for part in parts])
 
             def means(*terms: Callable[[tirx.Expr], tirx.Expr]) -> list[tirx.Expr]:
                 return _means(code, length, lanes, vectors, value, terms)
@@ -81,7 +83,7 @@ def _means(
     totals, means = code.local(len(terms), lanes), code.local(len(terms))
     with code.unrolled(len(terms)) as which, code.lanes(lanes) as lane:
         totals[which, lane] = 0
-    for run, size in code.pieces(length, _RUN * vectors * lanes):
+    for run, size in code.pieces(length, _RUN * vectors * lanes, 8 * lanes, lanes):
         sums = code.local(len(terms) * vectors, lanes)
         with code.unrolled(len(terms) * vectors) as which, code.lanes(lanes) as lane:
             sums[which, lane] = 0
@@ -94,7 +96,8 @@ def _means(
         with code.lanes(lanes) as lane:
             for number in range(len(terms)):
                 own = [sums[number * vectors + vector, lane] for vector in range(vectors)]
-                totals[number, lane] = totals[number, lane] + written.folded(own)
+                totals[number, lane] = totals[number, lane] + balanced_sum(own)
     for number in range(len(terms)):
-        means[number] = written.folded([totals[number, lane] for lane in range(lanes)]) / length
+        total = balanced_sum([totals[number, lane] for lane in range(lanes)])
+        means[number] = total / expressions(length)
     return [means[number] for number in range(len(terms))]

@@ -19,6 +19,7 @@ from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Recurrent
 from tvm_ext.workloads.recurrent import GATES
 
@@ -28,17 +29,17 @@ VERSION = 1
 def choose(cfg: Config, layer: Recurrent) -> tuple[int, int]:
     """Define the knob. Returns a tile's sequences, and its vectors of units."""
     cpu, micro, gates = cfg.hardware, microkernel(cfg.hardware), GATES[layer.cell]
-    vectors = ceil_div(layer.hidden, cpu.lanes)
+    vectors, batch = ceil_div(layer.hidden, cpu.lanes), typical(layer.batch)
 
     def cost(option: tuple[int, int]) -> float:
         rows, units = option
         waves = ceil_div(ceil_div(vectors, units), cpu.cores)
-        return waves * ceil_div(layer.batch, rows) * micro.step_cost(Tile(rows, gates * units))
+        return waves * ceil_div(batch, rows) * micro.step_cost(Tile(rows, gates * units))
 
     # A single sequence uses each weight once, straight from memory, so it needs no register.
     options = [
         (rows, units)
-        for rows in range(1, min(layer.batch, 8) + 1)
+        for rows in range(1, min(batch, 8) + 1)
         for units in range(1, min(vectors, 8) + 1)
         if micro.fits(Tile(rows, gates * units)) or (rows == 1 and gates * units <= 8)
     ]
@@ -111,7 +112,7 @@ def compute(cfg: Config, layer: Recurrent, *inputs: te.Tensor) -> Sequence[te.Te
                 row, unit = first + pixel, group * width + at
                 out[time, row, unit] = states[0][1 - old, row, unit]
 
-        work = layer.flops / 2 / layer.steps / lanes
+        work = typical(layer.flops // layer.steps) / 2 / lanes
         with code.loop(layer.steps) as step, written.spread(code, cores, work) as core:
             share = tirx.min(groups - core * per_core, per_core)
             with code.loop(share) as number:

@@ -1,7 +1,7 @@
 """What the templates share that are written as loops, since TE cannot state their algorithms."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from tvm import s_tir, tirx
 
@@ -65,9 +65,3 @@ def pixels_for(micro: Microkernel, blocks: int, pixels: int) -> int:
 def clamped(at: Index, size: int, needed: bool = True) -> Index:
     """`at`, or the last position if it may lie beyond that."""
     return tirx.min(at, size - 1) if needed else at
-
-
-def folded(terms: Sequence[tirx.Expr]) -> tirx.Expr:
-    """Their sum, as a balanced tree."""
-    half = len(terms) // 2
-    return folded(terms[:half]) + folded(terms[half:]) if half else terms[0]

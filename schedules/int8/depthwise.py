@@ -21,6 +21,7 @@ from tvm_ext.schedules.int8 import direct_plan, results, weights
 from tvm_ext.schedules.int8.results import Writer
 from tvm_ext.schedules.int8.staging import Conversion, start
 from tvm_ext.support.code import Index, Ref
+from tvm_ext.support.sizes import capped
 from tvm_ext.workloads import Conv2D, Workload
 from tvm_ext.workloads.quantized_products import Product
 
@@ -104,13 +105,21 @@ class _Kernel:
         room = min(_SCRATCH_BYTES, cfg.hardware.l1 // 2)
         fitting = room // (self.steps * self.size * np.dtype(self.convert.dtype).itemsize)
         most = max((fitting - self.conv.window[1]) // self.conv.strides[1] + 1, 4)
-        self.segments = ceil_div(self.conv.out_shape[3], most)
-        self.outputs = ceil_div(self.conv.out_shape[3], self.segments)
-        self.columns = (self.outputs - 1) * self.conv.strides[1] + self.conv.window[1]
+        segments = ceil_div(self.conv.out_shape[3], most)
+        outputs = ceil_div(self.conv.out_shape[3], segments)
+        self.segments, self.outputs = map(self.code.held, (segments, outputs))
+        self.columns, self.room = (
+            (count - 1) * self.conv.strides[1] + self.conv.window[1]
+            for count in (self.outputs, capped(most, outputs))
+        )
+        self.shape, self.out_shape, self.padding = (
+            list(map(self.code.held, each))
+            for each in (self.conv.shape, self.conv.out_shape, self.conv.padding[:2])
+        )
 
     def write(self, first: Index, lines: int) -> None:
         code, conv = self.code, self.conv
-        _, channels, height, width = conv.out_shape
+        _, channels, height, width = self.out_shape
         with (
             self.writer.spread(
                 lines * self.segments, planned_work(conv.flops) / self.dot.lanes
@@ -120,16 +129,16 @@ class _Kernel:
             line = first + task // self.segments
             left = start(task % self.segments, self.outputs, width)
             channel = code.let(code.index(start(number, self.width, channels)))
-            staged = code.local(self.columns * self.steps * self.size, dtype=self.convert.dtype)
+            staged = code.local(self.room * self.steps * self.size, dtype=self.convert.dtype)
             self._stage(staged, line // height, line % height, left, channel)
             self._sum(staged, number, (line * width + left) * channels + channel, channel)
 
     def _stage(self, staged: Ref, image: Index, row: Index, left: Index, channel: Index) -> None:
         code, conv, depth = self.code, self.conv, self.dot.depth
-        _, channels, height, width = conv.shape
-        top = row * conv.strides[0] - conv.padding[0]
+        _, channels, height, width = self.shape
+        top = row * conv.strides[0] - self.padding[0]
         rows = [top + tap * conv.dilation[0] for tap in range(conv.kernel[0])]
-        first = code.index(left * conv.strides[1] - conv.padding[1])
+        first = code.index(left * conv.strides[1] - self.padding[1])
         begin = code.let(tirx.min(tirx.max(-first, 0), self.columns))
         end = code.let(tirx.max(tirx.min(width - first, self.columns), begin))
         zero = vectors.splat(self.given["zero"][0], self.width)

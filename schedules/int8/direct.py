@@ -6,7 +6,9 @@ one for each row of the kernel, however few the channels are. Then it runs panel
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from tvm import te, tirx
@@ -16,12 +18,12 @@ from tvm_ext.schedules.cpu.loops import planned_work
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.int8 import direct_plan, results, weights
 from tvm_ext.schedules.int8.excess import Excess
-from tvm_ext.schedules.int8.geometry import Geometry
+from tvm_ext.schedules.int8.geometry import Geometry, is_unpadded
 from tvm_ext.schedules.int8.results import Writer
 from tvm_ext.schedules.int8.staging import Conversion, Stager, start
 from tvm_ext.schedules.int8.tile import Sums
 from tvm_ext.support.code import Index, Ref
-from tvm_ext.support.sizes import is_open
+from tvm_ext.support.sizes import Size, larger, smaller
 from tvm_ext.workloads import Workload
 from tvm_ext.workloads.quantized_products import Product
 
@@ -53,6 +55,12 @@ def write(cfg: Config, product: Product, writer: Writer) -> None:
     _Kernel(cfg, product, writer).write()
 
 
+class _Room(NamedTuple):
+    elements: Size
+    pixels: Size
+    tiles: Size
+
+
 class _Kernel:
     def __init__(self, cfg: Config, product: Product, writer: Writer) -> None:
         self.product, self.writer, self.code = product, writer, writer.code
@@ -62,17 +70,34 @@ class _Kernel:
         self.width = self.plan.blocks * self.dot.lanes
         self.panels = ceil_div(self.geometry.channels, self.width)
         self.in_place = direct_plan.reads_in_place(self.geometry, self.dot, product)
-        columns = self.geometry.span(1, self.conv.out_shape[3])
-        #: The elements from one staged row to the next.
-        self.pitch = (self.conv.shape[3] if self.in_place else columns) * self.geometry.depth
         self.steps = ceil_div(self.geometry.runs[2], self.dot.depth)
-        self.tiles = direct_plan.tiles_in_band(self.geometry, self.plan.pixels, self.plan.rows)
         self.gaps = (1, 1) if self.in_place else self.geometry.gaps
+        geometry, held, width = self.geometry, self.code.held, self.conv.out_shape[3]
+        self.in_rows = direct_plan.stays_in_rows(geometry, self.plan.pixels)
+        self.columns = self.conv.shape[3] if self.in_place else geometry.span(1, width)
+        bands, rows = direct_plan.bands(cfg.hardware, geometry, self.plan)
+        #: The lengths of a task's scratch memory: staged elements, pixels and tiles.
+        self.room = _Room(
+            geometry.span(0, rows) * self.columns * geometry.depth + self._slack(),
+            rows * width + self.plan.pixels,
+            direct_plan.tiles_in_band(geometry, self.plan.pixels, rows),
+        )
+        self.bands, self.rows, self.tiles = held(bands), held(rows), held(self.room.tiles)
+        #: The elements from one staged row to the next.
+        self.pitch = held(self.columns * geometry.depth)
+        self.out_height, self.out_width = map(held, self.conv.out_shape[2:])
+        #: The place of each pixel's window in an open band, where tiles pass the ends of rows.
+        self.places: Ref | None = None
+
+    def _slack(self) -> int:
+        """The elements after a band, which the last tile of a short one reads to no effect."""
+        down, across = self.conv.strides
+        step = down * self.columns if self.conv.out_shape[3] == 1 else across
+        return self.plan.pixels * step * self.geometry.depth if self.geometry.is_open else 0
 
     def write(self) -> None:
         code, plan, geometry = self.code, self.plan, self.geometry
-        batch, _, height, _ = self.conv.out_shape
-        bands, share = ceil_div(height, plan.rows), ceil_div(self.panels, plan.shares)
+        batch, bands, share = self.conv.shape[0], self.bands, ceil_div(self.panels, plan.shares)
         shares = ceil_div(self.panels, share)
         work = (
             planned_work(self.product.flops) / 2 / (self.dot.lanes * self.dot.depth) * self.dot.cost
@@ -80,11 +105,12 @@ class _Kernel:
         # The tasks of one core then have the same weights, or else adjacent rows.
         with self.writer.spread(shares * geometry.parts * batch * bands, work / 2) as task:
             image, band = task // bands % batch, task % bands
-            top = band * plan.rows if is_open(height) else start(band, plan.rows, height)
-            top = code.let(code.index(top))
+            top = code.let(code.index(start(band, self.rows, self.out_height)))
             part = task // (bands * batch) % geometry.parts
             first = task // (bands * batch * geometry.parts) * share
             source, origin = self._staged(image, top, part // geometry.phases)
+            if geometry.is_open and not self.in_rows and self.conv.out_shape[3] != 1:
+                self.places = self._listed_places()
             count = tirx.min(self.panels - first, share) if self.panels % share else share
             excess = self._excess(source) if direct_plan.splits(self.dot, self.product) else None
             with code.loop(count) as number:
@@ -93,32 +119,32 @@ class _Kernel:
     def _staged(self, image: Index, top: Index, group: Index) -> tuple[Ref, Index]:
         """The band's input, and the place in that of its first window."""
         conv, code, data = self.conv, self.code, self.given["data"]
-        _, channels, height, width = conv.shape
-        first = top * conv.strides[0] - conv.padding[0]
+        (_, channels, height, width), columns = conv.shape, self.columns
+        first = top * conv.strides[0] - code.held(conv.padding[0])
         if self.in_place:
             return data, (image * height + first) * self.pitch
-        rows, depth = self.geometry.span(0, self.plan.rows), self.geometry.depth
+        rows, depth = self.geometry.span(0, self.rows), self.geometry.depth
         convert = Conversion.between(data.dtype, self.dot.types.pixels)
         # The last step of a run may read past it, where its weights are zero.
-        band = code.local(rows * self.pitch + self.dot.depth, dtype=convert.dtype)
+        band = code.local(self.room.elements + self.dot.depth, dtype=convert.dtype)
         stager = Stager(code, band, data, self.given["zero"][0], convert, self.writer.unit)
-        stager.fill(rows * self.pitch, self.dot.depth)
+        stager.fill(rows * self.pitch, self._slack() + self.dot.depth)
         origin = image * height * width * channels + group * depth
         is_dense = conv.groups == 1 and self.gaps[1] == 1
-        is_inside = not any(conv.padding) and not is_open(height)
-        if is_dense and self.gaps[0] == 1 and self.pitch == width * depth and is_inside:
+        if is_dense and self.gaps[0] == 1 and columns == width and is_unpadded(conv.padding):
             stager.copy(0, origin + first * self.pitch, rows * self.pitch)
             return band, 0
-        columns = self.pitch // depth
-        before = min(max(conv.padding[1], 0), columns)
-        skipped = max(-conv.padding[1], 0)
-        real = max(min(columns - before, ceil_div(width - skipped, self.gaps[1])), 0)
+        before, skipped = smaller(larger(conv.padding[1], 0), columns), larger(-conv.padding[1], 0)
+        real = larger(smaller(columns - before, ceil_div(width - skipped, self.gaps[1])), 0)
+        before, skipped, real, after = map(
+            code.held, (before, skipped, real, columns - before - real)
+        )
         with code.loop(rows) as number:
             row, to = first + number * self.gaps[0], number * self.pitch
             with stager.unless_padding(tirx.all(row >= 0, row < height), to, self.pitch):
                 at = origin + (row * width + skipped) * channels
                 stager.fill(to, before * depth)
-                stager.fill(to + (before + real) * depth, (columns - before - real) * depth)
+                stager.fill(to + (before + real) * depth, after * depth)
                 if is_dense:
                     stager.copy(to + before * depth, at, real * depth)
                 else:
@@ -128,27 +154,41 @@ class _Kernel:
         return band, 0
 
     def _excess(self, band: Ref) -> Excess:
-        size, (rows, runs, _) = (
-            self.geometry.span(0, self.plan.rows) * self.pitch,
-            self.geometry.runs,
-        )
-        excess = Excess(self.code, self.dot, band, size, self.tiles, rows * runs, self.steps)
+        room, runs = self.room, math.prod(self.geometry.runs[:2])
+        excess = Excess(self.code, self.dot, band, room.elements, room.tiles, runs, self.steps)
         with self.code.loop(self.tiles) as at:
             excess.note(at, self._windows(0, at)[2], self._offset)
         return excess
 
+    @property
+    def _moves(self) -> tuple[Index, int]:
+        """From a window to the one below it, and to the one beside it."""
+        down, across = map(operator.floordiv, self.conv.strides, self.gaps)
+        return down * self.pitch, across * self.geometry.depth
+
+    def _listed_places(self) -> Ref:
+        """Each tile would otherwise divide by the open width, for each of its pixels."""
+        code, (down, across) = self.code, self._moves
+        places = code.local(self.room.pixels, dtype="int32")
+        with code.loop(self.rows) as row, code.loop(self.out_width) as column:
+            places[row * self.out_width + column] = row * down + column * across
+        with code.loop(self.plan.pixels) as spare:
+            places[self.rows * self.out_width + spare] = 0
+        return places
+
     def _windows(self, origin: Index, at: Index) -> tuple[Index, Index, list[Index]]:
         """A tile's first row and column in the band, and the place of each pixel's window."""
-        code, conv, count = self.code, self.conv, self.plan.pixels
-        width, down = conv.out_shape[3], conv.strides[0] // self.gaps[0] * self.pitch
-        across = conv.strides[1] // self.gaps[1] * self.geometry.depth
-        if direct_plan.stays_in_rows(self.geometry, count):
+        code, count, width = self.code, self.plan.pixels, self.out_width
+        down, across = self._moves
+        if self.in_rows:
             in_row = ceil_div(width, count)
             row, column = at // in_row, start(at % in_row, count, width)
             first = code.let(origin + row * down + column * across)
             return row, column, [first + pixel * across for pixel in range(count)]
-        column = start(at, count, self.plan.rows * width)
+        column = start(at, count, self.rows * width)
         pixels = [column + pixel for pixel in range(count)]
+        if self.places:
+            return 0, column, [code.let(self.places[each]) for each in pixels]
         places = [origin + each // width * down + each % width * across for each in pixels]
         return 0, column, [code.let(code.index(each)) for each in places] if width > 1 else places
 
@@ -176,10 +216,7 @@ class _Kernel:
         def factors(step: Index, block: int, run: Index = 0) -> tirx.Expr:
             return panel.weights((index * runs + run) * self.steps + step, block)
 
-        # Only a column is of open height. Its last band has the tiles that it needs.
-        height = conv.out_shape[2]
-        needed = (height - top + tile.pixels - 1) // tile.pixels
-        with code.loop(tirx.min(needed, self.tiles) if is_open(height) else self.tiles) as at:
+        with code.loop(self.tiles) as at:
             row, column, places = self._windows(origin, at)
             sums = Sums(code, self.dot, tile, panel.starts)
             with (sums.loop if runs > 1 else code.loop)(runs) as run:
@@ -199,7 +236,8 @@ class _Kernel:
         """The output pixel of a window, and whether there is one. `column` may pass its row."""
         layer, exists = self.geometry.spread or self.conv, [tirx.const(True, "bool")]
         at, sizes = [row, column], layer.out_shape[2:]
-        exists += [row + column < sizes[0]] if is_open(sizes[0]) else []
+        if self.geometry.is_open:
+            exists.append(column < self.out_width * (1 if self.in_rows else self.rows))
         if layer.transposed:
             phases = part % math.prod(layer.strides) // layer.strides[1], part % layer.strides[1]
             for axis, (stride, phase) in enumerate(zip(layer.strides, phases, strict=True)):

@@ -12,7 +12,8 @@ from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.dots import Dot
 from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import excess, results, tile, weights
-from tvm_ext.schedules.int8.geometry import Geometry
+from tvm_ext.schedules.int8.geometry import Geometry, is_unpadded
+from tvm_ext.schedules.int8.staging import evenly
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads.quantized_products import Product
@@ -21,6 +22,8 @@ from tvm_ext.workloads.quantized_products import Product
 TILE_COST, _RUN_COST, TASK_COST = 20, 6, 300
 #: In instructions, the wait for one byte from beyond L2 that arithmetic does not hide.
 FAR_BYTE_COST = 0.15
+#: In a row of so many tiles, the last one's overlap costs less than each pixel's own address.
+_LONG_ROW = 10
 
 
 class Plan(NamedTuple):
@@ -55,16 +58,32 @@ def splits(dot: Dot, product: Product) -> bool:
 def reads_in_place(geometry: Geometry, dot: Dot, product: Product) -> bool:
     """Whether the input already is what staging would make of it."""
     conv = geometry.conv
-    is_whole = conv.groups == 1 and not any(conv.padding) and geometry.runs[2] % dot.depth == 0
-    # A band may reach past the end of an open height.
-    is_whole &= not is_open(conv.shape[2])
+    is_whole = conv.groups == 1 and is_unpadded(conv.padding) and geometry.runs[2] % dot.depth == 0
+    # A tile may reach past the end of an open band.
+    is_whole &= not geometry.is_open
     return is_whole and product.dtype == dot.types.pixels and not splits(dot, product)
 
 
 def stays_in_rows(geometry: Geometry, pixels: int) -> bool:
     """Whether tiles keep within a row. Otherwise each pixel needs an address of its own."""
     width = geometry.conv.out_shape[3]
+    if is_open(width):
+        return bool(geometry.spread) or typical(width) >= _LONG_ROW * pixels
     return bool(geometry.spread) or (width >= pixels and -width % pixels <= width / 32)
+
+
+def bands(cpu: Cpu, geometry: Geometry, plan: Plan, at: Geometry | None = None) -> tuple[int, int]:
+    """Their count and their rows. Open ones have about as many pixels as at the typical sizes.
+
+    `at` is the open `geometry` at some sizes.
+    """
+    batch, _, rows, columns = geometry.conv.out_shape
+    if not geometry.is_open:
+        return ceil_div(rows, plan.rows), plan.rows
+    height, width = (at or geometry).conv.out_shape[2:]
+    others = plan.shares * geometry.parts * (1 if is_open(batch) else batch)
+    multiple = cpu.cores // math.gcd(cpu.cores, others)
+    return evenly(height, height * width, plan.rows * typical(columns), multiple)
 
 
 def tiles_in_band(geometry: Geometry, pixels: int, rows: int) -> int:
@@ -80,7 +99,8 @@ def ranked(cpu: Cpu, product: Product) -> list[tuple[float, Plan]]:
     if is_open(product):
         usual = [plan for _, plan in ranked(cpu, typical(product))]
         return sorted(
-            (planning.expected(product, functools.partial(_cost_of, cpu, it)), it) for it in usual
+            (planning.expected(product, functools.partial(_cost_of, cpu, product, it)), it)
+            for it in usual
         )
     geometry, found = Geometry.of(product.layer), []
     height, width = geometry.conv.out_shape[2:]
@@ -101,8 +121,10 @@ def ranked(cpu: Cpu, product: Product) -> list[tuple[float, Plan]]:
     return sorted(found)
 
 
-def _cost_of(cpu: Cpu, plan: Plan, product: Product) -> float:
-    return _cost(cpu, product, Geometry.of(product.layer), dot_named(cpu, plan.instruction), plan)
+def _cost_of(cpu: Cpu, product: Product, plan: Plan, sample: Product) -> float:
+    geometry = Geometry.of(sample.layer)
+    rows = bands(cpu, Geometry.of(product.layer), plan, geometry)[1]
+    return _cost(cpu, sample, geometry, dot_named(cpu, plan.instruction), plan._replace(rows=rows))
 
 
 def _plans(cpu: Cpu, geometry: Geometry, dot: Dot, it: Tile) -> Iterator[Plan]:

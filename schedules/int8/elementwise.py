@@ -1,11 +1,10 @@
 """Rescaling, sums, products, tables and concatenation of 8-bit tensors, as they lie in memory."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator
 
-from tvm import te
+from tvm import te, tirx
 from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
@@ -17,7 +16,7 @@ from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import results, staging
 from tvm_ext.schedules.int8.staging import Tensors, covering, start
 from tvm_ext.support.code import Code, Index, Ref
-from tvm_ext.support.sizes import least, whole
+from tvm_ext.support.sizes import is_open, smaller, whole
 from tvm_ext.workloads.quantized import QBinary, QConcat, QRescale, QTable
 
 VERSION = 1
@@ -26,26 +25,32 @@ VERSION = 1
 _STRETCH = 4096
 
 
-@contextlib.contextmanager
 def each_vector(
     code: Code, rows: int, length: int, width: int, cost: float
 ) -> Iterator[tuple[Index, Index, int]]:
     """The row, the start and the lanes of vectors that take `cost` instructions each."""
-    count = ceil_div(shortest := least(length), _STRETCH)
-    stretch = min(ceil_div(shortest, count * width) * width, shortest)
-    count = ceil_div(length, stretch)
-    with (
-        written.spread(code, rows * count, planned_work(rows * length) / width * cost / 4) as task,
-        covering(code, stretch, width) as (first, lanes),
-    ):
-        yield task // count, start(task % count, stretch, length) + first, lanes
+    if is_open(length):
+        stretch = smaller(length, _STRETCH)
+    else:
+        stretch = min(ceil_div(length, ceil_div(length, _STRETCH) * width) * width, length)
+    count = code.held(ceil_div(length, _STRETCH if is_open(length) else stretch))
+    with written.spread(code, rows * count, planned_work(rows * length) / width * cost / 4) as task:
+        if is_open(length):
+            # Stretches that overlap would have two cores write the same lines.
+            origin = task % count * _STRETCH
+            stretch = tirx.min(tirx.max(length - origin, width), stretch)
+            origin = code.held(tirx.min(origin, length - stretch))
+        else:
+            origin = start(task % count, stretch, length)
+        for first, lanes in covering(code, stretch, width):
+            yield task // count, origin + first, lanes
 
 
 def compute_rescale(cfg: Config, layer: QRescale, *inputs: te.Tensor) -> te.Tensor:
     unit = integer_unit(cfg.hardware)
 
     def write(code: Code, out: Ref, given: Tensors) -> None:
-        with each_vector(code, 1, math.prod(layer.shape), 4 * unit.lanes, 30) as (_, at, lanes):
+        for _, at, lanes in each_vector(code, 1, math.prod(layer.shape), 4 * unit.lanes, 30):
             x = results.centred(given["data"].load(at, lanes), given["zero"])
             steps = x * vectors.like(given["factors"][0], x)
             out.store(at, results.to_bytes(code, unit, layer, steps, given["out_zero"]))
@@ -65,14 +70,14 @@ def compute_binary(cfg: Config, layer: QBinary, *inputs: te.Tensor) -> te.Tensor
 
     def write(code: Code, out: Ref, given: Tensors) -> None:
         rows = math.prod(size for size, _ in outer)
-        with each_vector(code, rows, length, 4 * unit.lanes, 40) as (row, first, lanes):
+        for row, first, lanes in each_vector(code, rows, length, 4 * unit.lanes, 40):
             place, stride, rest = (first, length, row) if is_vector else (0, 1, row)
             for size, varies in reversed(outer):
                 if varies:
                     place, stride = place + rest % size * stride, stride * size
                 rest = rest // size
 
-            def load(other: Ref) -> Expr:
+            def load(other: Ref, place: Index = place, lanes: int = lanes) -> Expr:
                 return other.load(place, lanes) if is_vector else vectors.splat(other[place], lanes)
 
             x = given["data"].load(row * length + first, lanes)
@@ -86,7 +91,7 @@ def compute_table(cfg: Config, layer: QTable, *inputs: te.Tensor) -> te.Tensor:
 
     def write(code: Code, out: Ref, given: Tensors) -> None:
         data, table = given["data"], given["table"]
-        with each_vector(code, 1, size, 16, 40) as (_, first, lanes):
+        for _, first, lanes in each_vector(code, 1, size, 16, 40):
             if look_up and lanes == 16:
                 entries = code.let(vectors.bits_as(table.load(0, 256), "uint8"))
                 x = code.let(vectors.bits_as(data.load(first, lanes), "uint8"))
@@ -108,7 +113,7 @@ def compute_concat(cfg: Config, layer: QConcat, *inputs: te.Tensor) -> te.Tensor
         with written.spread(code, rows, planned_work(rows * total) / width) as row:
             firsts = itertools.accumulate(lengths, initial=0)
             for part, first, length in zip(given.values(), firsts, lengths, strict=False):
-                with covering(code, length, width) as (at, lanes):
+                for at, lanes in covering(code, length, width):
                     out.store(row * total + first + at, part.load(row * length + at, lanes))
 
     return staging.kernel(layer, inputs, write)

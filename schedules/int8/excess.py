@@ -16,6 +16,7 @@ from tvm_ext.schedules.dots import Dot
 from tvm_ext.schedules.int8.tile import Sums
 from tvm_ext.schedules.vectors import bits_as, like
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import Size
 
 #: Vector instructions to split and to scan one vector of a band.
 COST = 12
@@ -25,13 +26,13 @@ class Excess:
     """Splits the first `size` bytes of `band` in place. A tile has `runs` runs of `steps` steps."""
 
     def __init__(
-        self, code: Code, dot: Dot, band: Ref, size: int, tiles: int, runs: int, steps: int
+        self, code: Code, dot: Dot, band: Ref, size: Size, tiles: Size, runs: int, steps: int
     ) -> None:
         self._code, self._dot, self._runs, self._steps = code, dot, runs, steps
         self._band = code.local(size, dtype="uint8")
         self._counts = code.local(tiles, dtype="int32")
         self._lists = code.local(tiles * runs * steps, dtype="int32")
-        for first, count in code.pieces(size, dot.lanes * dot.depth):
+        for first, count in code.pieces(size, dot.lanes * dot.depth, last=dot.depth):
             x = code.let(band.load(first, count))
             pairs = code.let(bits_as(x, "uint16"))
             totals = (pairs & like(255, pairs)) + (pairs >> like(8, pairs))

@@ -1,10 +1,12 @@
 """Any product with constant weights, as sliding windows over an NHWC image."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Conv2D, Dense
 
 
@@ -31,9 +33,9 @@ class Geometry:
             (top, bottom), (left, right) = (_phase_padding(layer, axis) for axis in (0, 1))
             plain = Conv2D(layer.shape, layer.out_channels, taps, groups=layer.groups)
             return cls(replace(plain, padding=(top, left, bottom, right)), layer)
-        if layer.kernel == layer.strides == (1, 1) and not any(layer.padding):
+        if layer.kernel == layer.strides == (1, 1) and is_unpadded(layer.padding):
             return cls(replace(layer, shape=(1, channels, batch * height * width, 1)))
-        if height == layer.kernel[0] == layer.out_shape[2] == 1 and not layer.padding[0]:
+        if height == layer.kernel[0] == layer.out_shape[2] == 1 and layer.padding[0] == 0:
             # Tasks are bands of rows, so one long row is turned into a column.
             turned = (each[::-1] for each in (layer.kernel, layer.strides, layer.dilation))
             kernel, strides, dilation = turned
@@ -42,6 +44,11 @@ class Geometry:
                 Conv2D(shape, layer.out_channels, kernel, strides, padding, dilation, layer.groups)
             )
         return cls(layer)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether bands must be cut at run time. An open batch only counts them."""
+        return is_open(self.conv.shape[2:])
 
     @property
     def phases(self) -> int:
@@ -73,7 +80,7 @@ class Geometry:
     def gaps(self) -> tuple[int, ...]:
         """Along each axis, the step between the pixels that any window reads."""
         conv = self.conv
-        lone = [k == 1 and not any(conv.padding[axis::2]) for axis, k in enumerate(conv.kernel)]
+        lone = [k == 1 and is_unpadded(conv.padding[axis::2]) for axis, k in enumerate(conv.kernel)]
         return tuple(stride if it else 1 for it, stride in zip(lone, conv.strides, strict=True))
 
     def span(self, axis: int, outputs: int) -> int:
@@ -94,6 +101,11 @@ class Geometry:
         return weight.reshape(self.conv.groups, self.channels, self.phases, *self.runs).swapaxes(
             1, 2
         )
+
+
+def is_unpadded(padding: Sequence[int]) -> bool:
+    """Surely so: SAME padding depends on an open size."""
+    return set(padding) == {0}
 
 
 def _phase_padding(layer: Conv2D, axis: int) -> tuple[int, int]:

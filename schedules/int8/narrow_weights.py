@@ -13,11 +13,13 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.kernels.registry import Implementation
 from tvm_ext.schedules.cpu import dense, tiles, written
+from tvm_ext.schedules.cpu.loops import planned_work
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.int8 import staging, weights
 from tvm_ext.schedules.int8.staging import Tensors, start
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads.narrow_weights import NarrowConv2D, NarrowDense
 
 VERSION = 1
@@ -60,10 +62,10 @@ def compute_dense(cfg: Config, layer: NarrowDense, *inputs: te.Tensor) -> te.Ten
     )
     rows, width = math.prod(layer.layer.shape[:-1]), tile.blocks * cpu.lanes
     panels, blocks = ceil_div(channels, width), depth // layer.block
-    is_staged = rows > 2 * tile.pixels and depth * width * FLOAT_BYTES <= cpu.l2 / 2
+    is_staged = typical(rows) > 2 * tile.pixels and depth * width * FLOAT_BYTES <= cpu.l2 / 2
 
     def write(code: Code, out: Ref, given: Tensors) -> None:
-        work = max(rows, tiles.FAR_COST) * channels * depth / cpu.lanes
+        work = max(planned_work(rows), tiles.FAR_COST) * channels * depth / cpu.lanes
         with written.spread(code, panels, work) as panel:
 
             def unpacked(term: Index, at: Index) -> tirx.Expr:
@@ -82,9 +84,14 @@ def compute_dense(cfg: Config, layer: NarrowDense, *inputs: te.Tensor) -> te.Ten
             factor, left = floats if is_staged else unpacked, start(panel, width, channels)
             with code.loop(ceil_div(rows, tile.pixels)) as number:
                 top, done = start(number, tile.pixels, rows), code.local(tile.pixels, width)
+
+                def row(pixel: Index) -> Index:
+                    """Open rows may be fewer than a tile's."""
+                    return written.clamped(top + pixel, rows, is_open(rows))
+
                 sums = written.multiply(
                     *(code, microkernel(cpu), tile, cpu.lanes, depth),
-                    scalar=lambda pixel, term: given["data"][(top + pixel) * depth + term],
+                    scalar=lambda pixel, term: given["data"][row(pixel) * depth + term],
                     vector=lambda term, block, lane: factor(term, block * cpu.lanes + lane),
                 )
                 with written.each_sum(code, tile, cpu.lanes) as (pixel, block, lane):
@@ -93,7 +100,7 @@ def compute_dense(cfg: Config, layer: NarrowDense, *inputs: te.Tensor) -> te.Ten
                     total = done[pixel, at] * (
                         1 if blocks > 1 else given["scale"][panel * width + at]
                     )
-                    place, others = (top + pixel) * channels + left + at, staging.numbered(given)
+                    place, others = row(pixel) * channels + left + at, staging.numbered(given)
                     out[place] = epilogue.apply(layer.epilogue, total, others, [place], left + at)
 
     return staging.kernel(layer, inputs, write)

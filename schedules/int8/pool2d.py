@@ -11,6 +11,7 @@ from tvm_ext.schedules.instruction_sets import integer_unit
 from tvm_ext.schedules.int8 import results, staging
 from tvm_ext.schedules.int8.staging import Tensors, start
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Pool2D
 from tvm_ext.workloads.quantized import QPool2D, bounds
 
@@ -35,7 +36,9 @@ def compute(cfg: Config, layer: QPool2D, *inputs: te.Tensor) -> te.Tensor:
     (batch, channels, height, width), (rows, columns) = pool.shape, pool.out_size
     lanes = staging.floor_power(min(channels, unit.lanes * (8 if layer.picks else 4)))
     blocks = ceil_div(channels, lanes)
-    work = planned_work(batch) * rows * columns * blocks * pool.kernel[0] * pool.kernel[1] * 4
+    work = planned_work(batch * rows * columns * blocks * pool.kernel[0] * pool.kernel[1] * 4)
+    # The sum of a whole image, of any size.
+    wide_type = "int64" if is_open(pool.kernel) else "int32"
 
     def write(code: Code, out: Ref, given: Tensors) -> None:
         with written.spread(code, batch * rows * blocks, work) as task:
@@ -43,18 +46,18 @@ def compute(cfg: Config, layer: QPool2D, *inputs: te.Tensor) -> te.Tensor:
             top, high, counted_rows = _taps(code, pool, 0, line % rows)
             with code.loop(columns) as column:
                 left, wide, counted_columns = _taps(code, pool, 1, column)
-                total = code.local(lanes, dtype=layer.dtype if layer.picks else "int32")
+                total = code.local(lanes, dtype=layer.dtype if layer.picks else wide_type)
                 so_far = total.load(0, lanes)
                 total.store(0, vectors.like(bounds(layer.dtype)[0] * layer.picks, so_far))
                 with code.loop(high) as down, code.loop(wide) as across:
                     row = line // rows * height + top + down * pool.dilation[0]
                     pixel = row * width + left + across * pool.dilation[1]
                     x = given["data"].load(pixel * channels + channel, lanes)
-                    more = tirx.Max(so_far, x) if layer.picks else so_far + vectors.cast(x, "int32")
-                    total.store(0, more)
+                    x = vectors.cast(x, total.dtype)
+                    total.store(0, tirx.Max(so_far, x) if layer.picks else so_far + x)
                 if not layer.picks:
-                    zeros = vectors.cast(given["zero"][0], "int32") * high * wide
-                    steps = results.real(so_far - vectors.like(zeros, so_far))
+                    zeros = vectors.cast(given["zero"][0], wide_type) * high * wide
+                    steps = vectors.cast(so_far - vectors.like(zeros, so_far), "float32")
                     steps = steps * vectors.like(given["factors"][0], steps)
                     count = tirx.max(counted_rows * counted_columns, 1)
                     steps = steps / vectors.like(count, steps)

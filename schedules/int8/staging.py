@@ -11,10 +11,11 @@ from tvm.tirx import Expr
 from tvm_ext import workloads
 from tvm_ext.schedules import vectors
 from tvm_ext.schedules.cpu import written
+from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.dots import IntegerUnit
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
-from tvm_ext.support.sizes import NotStatic, at_most, least
+from tvm_ext.support.sizes import Open, Size, least
 from tvm_ext.workloads import Workload, operands
 
 #: One layer's tensors, flat, by the names of its operands.
@@ -34,8 +35,15 @@ def kernel(
         links[-1] |= {str(number): ref for number, ref in enumerate(given)}
         write(code, refs[-1], *links)
 
-    flat = list(map(written.flat, inputs))
+    flat = list(map(_flat, inputs))
     return coding.written(workload.op, by_name, flat, [([math.prod(result.shape)], result.dtype)])
+
+
+def _flat(tensor: te.Tensor) -> te.Tensor:
+    if isinstance(tensor.op, te.PlaceholderOp):
+        return written.flat(tensor)
+    rows, columns = tensor.shape  # A table that an earlier stage makes.
+    return te.compute([rows * columns], lambda at: tensor[at // columns, at % columns], "table")
 
 
 def numbered(tensors: Tensors) -> list[Ref]:
@@ -47,21 +55,44 @@ def floor_power(number: int) -> int:
     return 1 << (number.bit_length() - 1)
 
 
-def start(number: Index, step: int, size: int) -> Index:
-    """Where a piece begins. The last moves back to end with the whole, so none has a tail."""
-    if at_most(size, step):
+def start(number: Index, step: Index, size: Index) -> Index:
+    """Where a piece begins. The last moves back to end with the whole, so none has a tail.
+
+    An open `size` may be less than `step`. The one piece then reaches past it.
+    """
+    if not isinstance(size, int) or not isinstance(step, int):
+        return tirx.max(tirx.min(number * step, size - step), 0)
+    if size <= step:
         return 0
-    if not at_most(step, size):
-        raise NotStatic(f"the size {size} may be less than {step}")
     return tirx.min(number * step, size - step) if size % step != 0 else number * step
 
 
-@contextlib.contextmanager
-def covering(code: Code, length: int, width: int) -> Iterator[tuple[Index, int]]:
-    """A loop over vectors of at most `width` lanes, of which the last two may overlap."""
-    width = floor_power(min(width, least(length)))
-    with code.loop(-(-length // width)) as number:
-        yield start(number, width, length), width
+def evenly(size: Size, total: Size, most: int, multiple: int) -> tuple[Size, Size]:
+    """The count and the length of equal pieces of `size`, each with at most `most` of `total`.
+
+    Where `size` allows, the count is a multiple of `multiple`, so that the cores end together.
+    """
+    length = ceil_div(size, multiple * ceil_div(total, multiple * most))
+    return ceil_div(size, length), length
+
+
+def covering(code: Code, length: Index, width: int) -> Iterator[tuple[Index, int]]:
+    """Loops over vectors of at most `width` lanes, of which the last two may overlap."""
+
+    def vectors_of(lanes: int) -> Iterator[tuple[Index, int]]:
+        with code.loop(ceil_div(length, lanes)) as number:
+            yield start(number, lanes, length), lanes
+
+    shortest = least(length) if isinstance(length, int | Open) else 0
+    width = floor_power(width)
+    if isinstance(length, int) or shortest >= width:
+        yield from vectors_of(floor_power(min(width, shortest))) if shortest > 0 else ()
+        return
+    length = code.held(length)
+    with code.when(length >= width):
+        yield from vectors_of(width)
+    with code.when(length < width):
+        yield from vectors_of(floor_power(max(shortest, 1)))
 
 
 @dataclass(frozen=True)
@@ -100,18 +131,16 @@ class Stager:
     def width(self) -> int:
         return self.unit.lanes * (2 if self.dest.dtype == "int16" else 4)
 
-    def copy(self, to: Index, origin: Index, length: int) -> None:
-        if length > 0:
-            with covering(self.code, length, self.width) as (first, lanes):
-                self.dest.store(to + first, self.convert(self.source.load(origin + first, lanes)))
+    def copy(self, to: Index, origin: Index, length: Index) -> None:
+        for first, lanes in covering(self.code, length, self.width):
+            self.dest.store(to + first, self.convert(self.source.load(origin + first, lanes)))
 
-    def fill(self, to: Index, length: int) -> None:
-        if length > 0:
-            with covering(self.code, length, self.width) as (first, lanes):
-                self.dest.store(to + first, vectors.splat(self.convert(self.zero), lanes))
+    def fill(self, to: Index, length: Index) -> None:
+        for first, lanes in covering(self.code, length, self.width):
+            self.dest.store(to + first, vectors.splat(self.convert(self.zero), lanes))
 
     @contextlib.contextmanager
-    def unless_padding(self, inside: Expr, to: Index, length: int) -> Iterator[None]:
+    def unless_padding(self, inside: Expr, to: Index, length: Index) -> Iterator[None]:
         """The block copies a stretch that lies `inside`. Any other is filled."""
         with self.code.when(inside):
             yield

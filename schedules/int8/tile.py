@@ -66,7 +66,10 @@ class Sums:
         steps: int,
         weights: Callable[[Index, int], Expr],
     ) -> None:
-        """Add `steps` steps. Each pixel's terms lie one after the other in `source`."""
+        """Add `steps` steps. Each pixel's terms lie one after the other in `source`.
+
+        An open number of them must be a multiple of the microkernel's reach.
+        """
         reach = self._dot.reach
         if steps >= reach:
             with self.loop(steps // reach) as number:
@@ -81,7 +84,8 @@ class Sums:
     def loop(self, count: int) -> Iterator[tirx.Var]:
         """A loop of the reduction. LLVM would unroll it and then spill, unless it cannot count."""
         code, counter = self._code, self._code.local(1, dtype="int32")
-        end, step = (code.let(_hidden(each)) for each in (count, 1))
+        end = code.let(_hidden(count)) if isinstance(count, int) else code.held(count)
+        step = code.let(_hidden(1))
         counter[0] = 0
         # TVM marks its other loops as hot, which would give them the first claim on registers.
         hot = tirx.const(True, "bool"), tirx.const(1 - 2**-24, "float64")

@@ -9,6 +9,7 @@ Weights stay one byte each. A task transforms them as it goes, which its tiles r
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from tvm.tirx import Expr
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import vectors
-from tvm_ext.schedules.cpu import loops, written
+from tvm_ext.schedules.cpu import loops, planning, written
 from tvm_ext.schedules.cpu.tiles import ceil_div, divisors
 from tvm_ext.schedules.dots import WORDS, Dot
 from tvm_ext.schedules.instruction_sets import integer_unit
@@ -30,6 +31,7 @@ from tvm_ext.schedules.int8.staging import Conversion, Stager, start
 from tvm_ext.schedules.int8.transforms import Transform, times
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support.code import Index, Ref
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Conv2D, Workload
 from tvm_ext.workloads.quantized_products import Product
 
@@ -54,7 +56,7 @@ class Plan(NamedTuple):
 
 def applies(product: Product) -> bool:
     conv = product.layer
-    if not isinstance(conv, Conv2D) or conv.transposed or conv.groups > 1:
+    if not isinstance(conv, Conv2D) or conv.transposed or conv.groups > 1 or is_open(conv.padding):
         return False
     return conv.kernel == (3, 3) and conv.strides == conv.dilation == (1, 1)
 
@@ -65,11 +67,25 @@ def _grid(transform: Transform, product: Product) -> tuple[int, int, int]:
     return batch, ceil_div(height, transform.outputs), ceil_div(width, transform.outputs)
 
 
+def _cut(transform: Transform, cpu: Cpu, product: Product, plan: Plan) -> tuple[int, int]:
+    """The count of bands and the tiles in each, for a layer whose sizes were open when planned."""
+    total = math.prod(_grid(transform, product))
+    return staging.evenly(total, total, plan.tiles, cpu.cores // math.gcd(cpu.cores, plan.shares))
+
+
 @functools.lru_cache(maxsize=1024)
 def ranked(transform: Transform, cpu: Cpu, product: Product) -> list[tuple[float, Plan]]:
     """The best plans, each with the instructions of the busiest core."""
     dot = next(each for each in integer_unit(cpu).dots if each.types == WORDS)
-    total, channels = int(np.prod(_grid(transform, product))), product.layer.out_channels
+    if is_open(product):
+
+        def cost(plan: Plan, sample: Product) -> float:
+            tiles = _cut(transform, cpu, sample, plan)[1]
+            return _cost(transform, cpu, sample, dot, plan._replace(tiles=tiles))
+
+        usual = [plan for _, plan in ranked(transform, cpu, typical(product))]
+        return sorted((planning.expected(product, functools.partial(cost, it)), it) for it in usual)
+    total, channels = math.prod(_grid(transform, product)), product.layer.out_channels
     steps = ceil_div(product.layer.shape[1], dot.depth)
     deepest = (2 ** (31 - transform.shift) - 1) // (9 * 128 * product.weight_bound)
     slabs = [each for each in divisors(steps) if each * dot.depth <= min(deepest, _DEEPEST)]
@@ -98,7 +114,7 @@ def _cost(transform: Transform, cpu: Cpu, product: Product, dot: Dot, plan: Plan
     planes, depth, width = transform.side**2, product.layer.shape[1], plan.blocks * dot.lanes
     it, steps = Tile(plan.pixels, plan.blocks), ceil_div(depth, dot.depth)
     panels = ceil_div(ceil_div(product.layer.out_channels, width), plan.shares)
-    bands = ceil_div(int(np.prod(_grid(transform, product))), plan.tiles)
+    bands = ceil_div(math.prod(_grid(transform, product)), plan.tiles)
     vectors_wide = width / integer_unit(cpu).lanes
     around = direct_plan.TILE_COST * ceil_div(plan.tiles, it.pixels) + 7 * plan.tiles * vectors_wide
     summing = planes * (steps * _step_cost(dot, plan.tiles, it) + steps / plan.slab * around)
@@ -162,20 +178,27 @@ class _Kernel:
         self.input_plane = self.plan.tiles * self.depth + _SKEW
         self.weight_plane = self.plan.slab * self.width * self.dot.depth + _SKEW
         self.sum_plane = self.plan.tiles * self.width + _SKEW // 2
+        grid, held = _grid(transform, product), self.code.held
+        cut = ceil_div(math.prod(grid), self.plan.tiles), self.plan.tiles
+        if is_open(product):
+            cut = _cut(transform, cfg.hardware, product, self.plan)
+        self.grid, self.shape, self.out_shape, (self.bands, self.tiles) = (
+            list(map(held, each)) for each in (grid, self.conv.shape, self.conv.out_shape, cut)
+        )
 
     def write(self) -> None:
         code, plan = self.code, self.plan
-        total = int(np.prod(_grid(self.transform, self.product)))
-        bands, panels = ceil_div(total, plan.tiles), ceil_div(self.conv.out_channels, self.width)
+        total, bands = math.prod(self.grid), self.bands
+        panels = ceil_div(self.conv.out_channels, self.width)
         share = ceil_div(panels, plan.shares)
-        work = self.conv.flops / 8 / self.dot.lanes
+        work = loops.planned_work(self.conv.flops) / 8 / self.dot.lanes
         with written.spread(code, ceil_div(panels, share) * bands, work) as task:
-            first_tile = code.let(code.index(start(task % bands, plan.tiles, total)))
+            first_tile = code.let(code.index(start(task % bands, self.tiles, total)))
             inputs = code.local(self.planes * self.input_plane, dtype="int16")
             factors = code.local(self.planes * self.weight_plane, dtype="int16")
             sums = code.local(self.planes * self.sum_plane, dtype="int32")
             totals = code.local(plan.tiles * self.transform.outputs**2 * self.width, dtype="int32")
-            with code.loop(plan.tiles) as at:
+            with code.loop(self.tiles) as at:
                 self._transform_input(inputs, at, first_tile + at)
             first = task // bands * share
             with code.loop(tirx.min(panels - first, share)) as at:
@@ -186,21 +209,21 @@ class _Kernel:
                 with code.loop(self.steps // plan.slab) as slab:
                     self._transform_weights(factors, panel, number * self.steps + slab * plan.slab)
                     self._multiply(inputs, factors, sums, slab)
-                    with code.loop(plan.tiles) as each, code.loop(plan.blocks) as block:
+                    with code.loop(self.tiles) as each, code.loop(plan.blocks) as block:
                         self._transform_output(sums, totals, each, block, slab)
                 channel = code.let(code.index(start(number, self.width, self.conv.out_channels)))
-                with code.loop(plan.tiles) as each:
+                with code.loop(self.tiles) as each:
                     self._finish(totals, each, first_tile + each, panel, channel)
 
     def _corner(self, number: Index) -> list[Index]:
         """The image of a tile, and the row and the column of its first output."""
-        _, rows, columns = _grid(self.transform, self.product)
+        _, rows, columns = self.grid
         at = (number // columns % rows, number % columns)
         found = [number // (rows * columns), *(each * self.transform.outputs for each in at)]
         return [self.code.let(self.code.index(each)) for each in found]
 
     def _transform_input(self, inputs: Ref, at: Index, number: Index) -> None:
-        code, side, (_, channels, height, width) = self.code, self.transform.side, self.conv.shape
+        code, side, (_, channels, height, width) = self.code, self.transform.side, self.shape
         image, top, left = self._corner(number)
         patch, zero = code.local(self.planes * self.depth, dtype="int16"), self.given["zero"][0]
         stager = Stager(
@@ -213,7 +236,7 @@ class _Kernel:
             with stager.unless_padding(inside, to, channels):
                 stager.copy(to, ((image * height + row) * width + column) * channels, channels)
             stager.fill(to + channels, self.depth - channels)
-        with staging.covering(code, self.depth, 2 * self.writer.unit.lanes) as (first, lanes):
+        for first, lanes in staging.covering(code, self.depth, 2 * self.writer.unit.lanes):
             half = code.local(self.planes * lanes, dtype="int16")
             with code.loop(side) as across:
                 places = ((row * side + across) * self.depth + first for row in range(side))
@@ -246,7 +269,7 @@ class _Kernel:
                 at = plane * self.weight_plane + (step * plan.blocks + block) * size
                 return factors.load(at, size)
 
-            for first, count in code.pieces(plan.tiles, plan.pixels):
+            for first, count in code.pieces(self.tiles, plan.pixels):
                 zeros = results.zeros(dot.lanes)
                 totals = tile.Sums(code, dot, Tile(count, plan.blocks), [zeros] * plan.blocks)
                 origin = plane * self.input_plane + slab * plan.slab * dot.depth
@@ -284,7 +307,7 @@ class _Kernel:
         self, totals: Ref, at: Index, number: Index, panel: weights.Panel, channel: Index
     ) -> None:
         code, outputs, lanes = self.code, self.transform.outputs, self.dot.lanes
-        (_, channels, height, width), (image, top, left) = self.conv.out_shape, self._corner(number)
+        (_, channels, height, width), (image, top, left) = self.out_shape, self._corner(number)
         with (
             code.loop(tirx.min(height - top, outputs)) as down,
             code.loop(tirx.min(width - left, outputs)) as across,

@@ -242,3 +242,22 @@ def test_check_names_the_layer_that_differs(tmp_path, monkeypatch):
     monkeypatch.setitem(CONVERTERS, "Softmax", CONVERTERS["TanH"])
     report = tvm_ext.check(small().save(tmp_path))
     assert not report.ok and "Tanh node 'softmax2" in str(report)
+
+
+def test_named_sizes(tmp_path):
+    net, shapes = Net(HEADER), {"data": ("n", 3, "h", "w")}
+    window = "convolution_param { num_output: 4 kernel_size: 4 stride: 2 pad: %d }"
+    x = net.add("Convolution", "data", window % 1, net.weight(4, 3, 4, 4), net.weight(4))
+    x = net.add("Pooling", x, "pooling_param { kernel_size: 3 stride: 2 pad: 1 }")
+    large = net.add("Deconvolution", x, window % 0, net.weight(4, 4, 4, 4), net.weight(4))
+    net.add("Flatten", net.add("Crop", [large, x], "crop_param { offset: 1 }"), tops=["flat"])
+    net.add("Slice", x, "slice_param { axis: 3 slice_point: 1 }", tops=["left", "right"])
+    x = net.add("Pooling", x, "pooling_param { pool: AVE global_pooling: true }")
+    fields = "inner_product_param { num_output: 5 }"
+    net.add("InnerProduct", x, fields, net.weight(5, 4), net.weight(5), tops=["scores"])
+    path = net.save(tmp_path)
+    model = tvm_ext.compile(path, shapes=shapes)
+    for x in (X, normal(2, 3, 23, 14)):
+        expected = onnx_runtime(translated(path, {"data": x.shape}), x)
+        assert_match(model.run(x), expected)
+    assert tvm_ext.check(path, shapes=shapes).ok

@@ -114,7 +114,30 @@ def test_a_symbolic_batch_survives_tvms_own_frontend():
         from_onnx(single("Resize", [1, 2, "height", 7], None, floats(1, 1, 2.5, 2.5)))
 
 
-def test_scales_that_arrive_at_run_time_are_refused():
-    node = helper.make_node("Resize", ["x", "", "scales"], ["y"], "grow")
-    with pytest.raises(tvm_ext.Error, match=r"Resize node 'grow'.*run time"):
-        import_model(model([node], {"x": X, "scales": [4]}))
+@pytest.mark.parametrize(
+    ("opset", "attrs"),
+    [(19, {"mode": "cubic", "antialias": 1}), (19, {"nearest_mode": "ceil"}), (10, {})],
+)
+def test_scales_that_arrive_at_run_time(opset, attrs):
+    node = helper.make_node("Resize", ["x", *[""] * (opset > 10), "scales"], ["y"], "grow", **attrs)
+    proto = model([node], {"x": [1, 2, 10, 7], "scales": [4]}, opset=opset)
+    compiled, x = tvm_ext.compile(proto), normal(1, 2, 10, 7)
+    for scales in (floats(1, 1, 0.7, 2.3), floats(1, 1, 1, 1), floats(1, 1, 3, 0.3)):
+        assert_match(compiled.run(x, scales), onnx_runtime(proto, x, scales))
+    for bad in (0, -1, np.nan, 1e9):
+        with pytest.raises(tvm_ext.Error, match=r"Resize node 'grow'.*no elements, or for over"):
+            compiled.run(x, floats(1, 1, bad, 1))
+
+
+def test_layers_follow_sizes_that_arrive_at_run_time():
+    nodes = [
+        helper.make_node("Concat", ["outer", "size"], ["sizes"], axis=0),
+        helper.make_node("Resize", ["x", "", "", "sizes"], ["large"], mode="linear"),
+        helper.make_node("Conv", ["large", "weight"], ["y"], pads=[1] * 4),
+    ]
+    weights = {"outer": np.int64([1, 2]), "weight": normal(3, 2, 3, 3)}
+    proto = model(nodes, {"x": [1, 2, 5, 7], "size": [2]}, ["y"], weights)
+    proto.graph.input[1].type.tensor_type.elem_type = helper.TensorProto.INT64
+    compiled, x = tvm_ext.compile(proto), normal(1, 2, 5, 7)
+    for size in np.int64([[9, 4], [1, 30]]):
+        assert_match(compiled.run(x, size), onnx_runtime(proto, x, size))

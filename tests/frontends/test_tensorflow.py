@@ -298,3 +298,32 @@ def test_either_may_be_imported_first(first):
 x = np.ones((2, 3), "float32")
 print(tvm_ext.compile(tf.function(lambda x: x + 1), example_inputs=x).run(x)[0].sum())"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "12.0\n"
+
+
+@pytest.mark.parametrize("form", ["live", "saved_model", "pb"])
+def test_named_sizes(form, tmp_path):
+    def body(x):
+        small = layers.BatchNormalization()(layers.Conv2D(8, 3, 2, "same", activation="relu")(x))
+        small = layers.SeparableConv2D(8, 3, padding="same")(layers.MaxPooling2D()(small))
+        large = layers.Conv2DTranspose(4, 3, 2, "same")(layers.UpSampling2D(2)(small))
+        scores = layers.Dense(3)(layers.GlobalAveragePooling2D()(small))
+        return layers.Dense(2)(large) * keras.ops.mean(scores)
+
+    model = built((None, None, 3), body)
+    compiled = tvm_ext.compile(saved(model, form, tmp_path), shapes={"x": ("n", "h=32", "w", 3)})
+    assert ops(compiled)[:2] == ["conv2d", "pool2d"]
+    for x in (normal(1, 32, 20, 3), normal(2, 7, 45, 3)):
+        assert_match(compiled.run(x), [model(x).numpy()], WHOLE_MODEL)
+
+
+@pytest.mark.parametrize("shape", [(2, "t", 4), ("n", 5, 4), ("n", "t", 4)])
+def test_recurrent_layers_at_named_sizes(shape):
+    def body(x):
+        return layers.GRU(5)(layers.Bidirectional(layers.LSTM(6, return_sequences=True))(x))
+
+    model = built((None, 4), body)
+    compiled = tvm_ext.compile(model, shapes={"x": shape})
+    assert ops(compiled).count("recurrent") == 3
+    for values in ({"n": 1, "t": 1}, {"n": 3, "t": 17}):
+        x = normal(*(values.get(size, size) for size in shape))
+        assert_match(compiled.run(x), [model(x).numpy()], WHOLE_MODEL)

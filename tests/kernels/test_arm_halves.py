@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import boards, graphs, relative_error, routes, sweep, trials
+from support import boards, graphs, open_models, references, relative_error, routes, sweep, trials
 from support.graphs import module
 from tvm import relax
 
@@ -80,3 +80,15 @@ def test_integer_layers_stay_exact(session):
 def test_an_older_core_is_refused():
     with pytest.raises(tvm_ext.Error, match="cortex-a72 cannot compute in 'float16'"):
         tvm_ext.target("cortex-a72", precision="float16")
+
+
+@pytest.mark.full
+def test_named_sizes(session):
+    model = tvm_ext.compile(open_models.skipping(), TARGET, open_models.SHAPES)
+    assert {each.workload.dtype for each in model.layers if each.workload} == {"float16"}
+    loaded = session.load(model)
+    for shape in ((1, 3, 24, 32), (2, 3, 4, 4), (1, 3, 12, 52)):
+        x = graphs.random(*shape)
+        expected = references.onnx_runtime(open_models.skipping(), x)
+        for out, ref in zip(loaded.run(x), expected, strict=True):
+            assert 1e-6 < relative_error(out, ref) < 1e-2

@@ -1,6 +1,7 @@
 """One model with named sizes: its rules, its file, and each way to run it."""
 
 import ctypes
+import shlex
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,9 @@ import numpy as np
 import onnx
 import pytest
 from support import boards as lab
-from support import standalone
+from support import standalone, tuning
 from support.onnx_models import normal
-from support.open_models import SHAPES, Graph, check_skipping, skipping
+from support.open_models import SHAPES, check_skipping, skipping
 from support.references import assert_match, onnx_runtime
 
 import tvm_ext
@@ -65,15 +66,12 @@ def test_memory_is_that_of_the_largest_call(path):
 
 
 def test_what_cannot_stay_open_is_refused():
-    g = Graph()
-    scaled = g.model({"x": 4}, g.Resize("x", "", [1, 1, 0.7, 1]))
     for model, options, message in [
         (skipping(), {"shapes": {"x": (1, 3, "h=22", "w")}}, "fails at the typical h=22"),
         (skipping(), {"shapes": {"x": (1, 3, "h=8", "h=12")}}, "both h=8 and h=12"),
         (skipping(), {"shapes": {"x": (1, "c=3", 8, 8)}}, "Conv node.*\n.*numbers in place"),
         (skipping(), {"shapes": SHAPES, "target": "mali"}, "for a CPU"),
         (skipping(), {}, r"Or name them.*x:\[1,size1,size2,size3\]"),
-        (scaled, {"shapes": SHAPES}, "by 0.7"),
     ]:
         with pytest.raises(tvm_ext.Error, match=message):
             tvm_ext.compile(model, **options)
@@ -187,4 +185,24 @@ def test_the_commands(tmp_path):
     flag = "--input-shapes", "x:[n,3,h=24,w=32]"
     command("compile", "net.onnx", *flag, "-o", "net.so")
     assert "[1, 2, 52, 12]" in command("run", "net.so", "--inputs", "x.npy")
-    assert "onnxruntime" in command("bench", "net.onnx", *flag, "--rounds", "1")
+    assert "h: typically 24" in command("explain", "net.so")
+    assert "ONNX Runtime" in command("check", "net.onnx", *flag, "--inputs", "x.npy")
+    told = command("bench", "net.onnx", *flag, "--rounds", "1", "--profile")
+    assert "onnxruntime" in told and "layers take" in told
+
+
+@pytest.mark.full
+def test_what_is_tuned_applies(tmp_path, capsys):
+    model, log = tuning.write_model(tmp_path / "net.onnx"), tmp_path / "log.jsonl"
+    flag = "--input-shapes", "x:[n,16,h=12,w=10]"
+    status, printed, _ = tuning.command(capsys, "tune", model, *flag, "-o", log, "--trials", 18)
+    assert status == 0
+    _, *arguments = shlex.split(printed.rpartition("Compile with: ")[2])
+    assert tuning.command(capsys, *arguments, "-o", tmp_path / "net.so")[0] == 0
+    tuned = tvm_ext.load(tmp_path / "net.so")
+    assert tuned.explain().count("record in log.jsonl") == 3
+    proto = onnx.load(model)
+    for each in (*proto.graph.input, *proto.graph.output):
+        each.type.tensor_type.ClearField("shape")
+    for shape in ((1, 16, 12, 10), (2, 16, 1, 31)):
+        assert_match(tuned.run(x := normal(*shape)), onnx_runtime(proto, x), 1e-4)

@@ -166,6 +166,7 @@ def test_tflite(tmp_path):
     )
     path = b.save(tmp_path, joined)
     model = tvm_ext.compile(path, shapes={"x": ("n", "h", "w", 3)})
+    assert any(each.implementation.startswith("conv2d.") for each in model.layers)
     for shape in ((1, 8, 8, 3), (2, 13, 22, 3), (1, 1, 3, 3)):
         image = normal(*shape)
         assert_match(model.run(image), references.litert(path, image, kernels="BUILTIN_REF"))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from support import relative_error, sweep
+from support import quantized, relative_error, sweep
 from support.kernels import bound
 from support.opener import Opener
 
@@ -23,7 +23,7 @@ from tvm_ext.workloads import (
     reference,
 )
 
-KINDS = [*sweep.CPU_KINDS, sweep.large_pool, *set(sweep.SEQUENCES) - {sweep.recurrent}]
+KINDS = [*sweep.CPU_KINDS, sweep.large_pool, *sweep.SEQUENCES]
 KINDS.sort(key=lambda kind: kind.__name__)
 SLOW = {
     sweep.deep,
@@ -50,9 +50,18 @@ def fenced(array, at_end):
     return copy, [inside[:start], inside[start + array.nbytes :]]
 
 
-def check(implementation, workload, arrives, rules, target, rng):
+def check_records_apply(kernel, arrives):
+    """The tuner may choose any candidate that there is at the typical sizes."""
+    usual = sizes.typical(kernel.workload)
+    fixed = Kernel(kernel.implementation, usual, Config(kernel.cfg.hardware), arrives)
+    fixed.define(fixed.numpy_arguments(reference.inputs(usual)))
+    for name in fixed.cfg.knobs.keys() & kernel.cfg.knobs.keys():
+        assert set(fixed.cfg[name].candidates) <= set(kernel.cfg[name].candidates), name
+
+
+def check(implementation, workload, arrives, rules, target, rng, knobs=None):
     cpu = targets.hardware(target)
-    kernel = Kernel(implementation, workload, Config(cpu), arrives)
+    kernel = Kernel(implementation, workload, Config(cpu, knobs), arrives)
 
     def shaped(operand, layout="NCHW"):
         shape = layouts.physical_shape(operand.shape, layout, cpu.lanes)
@@ -61,9 +70,12 @@ def check(implementation, workload, arrives, rules, target, rng):
         return np.zeros(shape, operand.dtype)
 
     definition = kernel.define(kernel.arguments(workloads.arguments(workload), shaped, shaped))
+    check_records_apply(kernel, arrives)
     function = tvm.tirx.build(definition.lowered().with_attr("global_symbol", "main"), target)
 
     def arrange(array, layout):
+        if layout != layouts.BLOCKED:
+            return layouts.arrange(array, layout, cpu.lanes)
         real = layouts.arrange(np.ones_like(array), layout, cpu.lanes)
         return np.where(real == 1, layouts.arrange(array, layout, cpu.lanes), np.nan)
 
@@ -76,17 +88,28 @@ def check(implementation, workload, arrives, rules, target, rng):
         if min(x for link in workloads.operands.links(fixed) for x in link.outputs[0].shape) < 1:
             continue
         plain = reference.inputs(fixed)
-        out = np.full(sizes.at(kernel.out_shape, values), np.nan, "float32")
+        results = workloads.results(fixed)
+        outs = [
+            np.full(shape, np.nan if "float" in result.dtype else 77, result.dtype)
+            for shape, result in zip(sizes.at(kernel.out_shapes, values), results, strict=True)
+        ]
         tensors = [
-            fenced(np.asarray(x), number % 2) for x in (*kernel.arguments(plain, arrange), out)
+            fenced(np.asarray(x), number % 2) for x in (*kernel.arguments(plain, arrange), *outs)
         ]
         numbers = [values[name] for name in kernel.variables]
         function["main"](*(tvm_ffi.from_dlpack(each) for each, _ in tensors), *numbers)
-        (expected,), (out, margins) = reference.results(fixed, plain), tensors[-1]
-        error = relative_error(layouts.restore(out, kernel.out_layout, expected.shape), expected)
+        outs = [
+            layouts.restore(out, kernel.out_layout, result.shape)
+            for (out, _), result in zip(tensors[-len(outs) :], results, strict=True)
+        ]
         told = f"{implementation.name} on {workload!r} at {values} with {kernel.cfg.values()}"
-        assert error <= bound(implementation, fixed), told
-        assert all((each == 255).all() for each in margins), told
+        if fixed.dtype == "float32" and not hasattr(fixed, "layer"):
+            for out, expected in zip(outs, reference.results(fixed, plain), strict=True):
+                assert relative_error(out, expected) <= bound(implementation, fixed), told
+        else:
+            least, most = (each.reshape(outs[0].shape) for each in quantized.expected(fixed, plain))
+            assert ((least <= outs[0]) & (outs[0] <= most)).all(), told
+        assert all((each == 255).all() for _, margins in tensors for each in margins), told
 
 
 CASES = [
@@ -106,3 +129,25 @@ def test_every_template_at_several_sizes(kind, seed):
         assert variants
         for implementation, arrives in variants:
             check(implementation, workload, arrives, opener.rules, target, rng)
+
+
+INTEGER_CASES = [
+    pytest.param(kind, seed, marks=[pytest.mark.full] * (seed > 0))
+    for kind in quantized.KINDS
+    for seed in range(4)
+    if kind is not quantized.block
+]
+
+
+@pytest.mark.parametrize(("kind", "seed"), INTEGER_CASES)
+def test_every_integer_template_at_several_sizes(kind, seed):
+    """Odd seeds draw the plans too, and have three cores."""
+    target = tvm_ext.target("host", threads=2 + seed % 2)
+    opener = Opener(rng := random.Random(f"{kind.__name__} {seed}"))
+    with size_rules.within(opener.rules):
+        workload = opener.opened(quantized.draw(kind, seed))
+        ways = list(quantized.ways(sizes.typical(workload), target, rng if seed % 2 else None))
+        offered = {each.name: each for each in quantized.implementations(workload, target)}
+        assert offered
+        for usual, knobs in ways:
+            check(offered[usual.name], workload, "NCHW", opener.rules, target, rng, knobs)

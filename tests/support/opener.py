@@ -15,6 +15,7 @@ from tvm_ext.workloads import (
     Pool2D,
     Resize,
 )
+from tvm_ext.workloads import quantized as q
 
 
 class Opener:
@@ -39,17 +40,38 @@ class Opener:
             case Chain():
                 links = [self.opened(old.links[0])]
                 for link in old.links[1:]:
-                    links.append(replace(link, shape=links[-1].out_shape))
-                return Chain(tuple(links))
+                    links.append(_reading(link, links[-1].outputs[0].shape))
+                return replace(old, links=tuple(links))
+            case q.QBinary():
+                shape = self.image(old.shape)
+                other = (
+                    1 if own == 1 else new for own, new in zip(old.other_shape, shape, strict=True)
+                )
+                return replace(old, shape=shape, other_shape=tuple(other))
+            case q.QConcat():
+                shape = self.image(old.shapes[0])
+                others = [
+                    (*shape[: old.axis], x[old.axis], *shape[old.axis + 1 :]) for x in old.shapes
+                ]
+                return replace(old, shapes=(shape, *others[1:]))
+            case object(layer=layer):
+                return replace(old, layer=self.opened(layer))
             case Conv2D() | Norm(channels=True):
                 return replace(old, shape=self.image(old.shape))
             case Pool2D():
                 return self._pool(old, self.image(old.shape))
             case Resize():
-                shape, scales = self.image(old.shape), [round(2 * x) / 2 for x in old.scales]
+                shape, scales = self.image(old.shape), [(round(2 * x) or 1) / 2 for x in old.scales]
                 out = tuple(n * int(2 * x) // 2 for n, x in zip(shape, scales, strict=True))
                 scales[2:] = self.rng.choice([scales[2:], [0, 0]])
                 return replace(old, shape=shape, out_shape=out, scales=tuple(scales))
+            case workloads.Recurrent():
+                return replace(
+                    old, steps=self.size("h", old.steps), batch=self.size("n", old.batch)
+                )
+            case Norm() if self.rng.random() < 0.5:  # No step can vary along an open axis.
+                shape = tuple(map(self.size, "nhw"[-len(old.shape) :], old.shape))
+                return replace(old, shape=shape, epilogue=())
             case Dense() | Norm():
                 return replace(old, shape=(*map(self.size, "hw", old.shape[:-1]), old.shape[-1]))
             case Matmul() if old.right_view:
@@ -71,3 +93,11 @@ class Opener:
         rooms = (shape[2 + at] + sum(old.padding[at::2]) - old.kernel[at] for at in (0, 1))
         out_size = tuple(room // step + 1 for room, step in zip(rooms, old.strides, strict=True))
         return replace(old, shape=shape, out_size=out_size)
+
+
+def _reading(link, shape):
+    if isinstance(link, q.QBinary):
+        return replace(link, shape=shape, other_shape=shape)
+    if hasattr(link, "layer"):
+        return replace(link, layer=_reading(link.layer, shape))
+    return replace(link, shape=shape)

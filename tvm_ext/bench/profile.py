@@ -4,7 +4,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from tvm_ext.kernels import layer
 from tvm_ext.runtime import arrays
 from tvm_ext.support import progress
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import at as at_sizes
 from tvm_ext.support.tables import aligned
 
 _SECONDS = 1.5
@@ -47,8 +48,6 @@ def report(contest: Contest, inputs: Path | None) -> str:
         raise Error("--profile works only on a CPU.", "Leave it out.")
     plan = api.schedule(api.prepare(contest.source, contest.shapes), target)
     signature = plan.manifest.signature
-    if signature.sizes:
-        raise Error("--profile needs fixed sizes.", "Give numbers in place of the names.")
     given = arrays.read_inputs(inputs, signature) if inputs else arrays.random_inputs(signature)
     peaks = peaking.measure(target)
     return table(measure(plan, given), peaks)
@@ -75,18 +74,19 @@ def measure(plan: Scheduled, inputs: Sequence[np.ndarray]) -> list[Timing]:
     progress.report("Profiling")
     machine.set_instrument(watch)
     tensors = list(map(tvm.runtime.tensor, inputs))
+    values = plan.manifest.signature.sizes_in([each.shape for each in inputs])
     machine["main"](*tensors)
     deadline, count = time.perf_counter() + _SECONDS, len(plan.layers)
     while time.perf_counter() < deadline or len(times) <= _MIN_RUNS * count:
         machine["main"](*tensors)
     return [
-        Timing(each, statistics.median(times[count + at :: count]), _flops(each), sizes[at])
+        Timing(each, statistics.median(times[count + at :: count]), _flops(each, values), sizes[at])
         for at, each in enumerate(plan.layers)
     ]
 
 
-def _flops(each: layer.Layer) -> int:
-    return each.workload.flops if each.workload else 0
+def _flops(each: layer.Layer, values: Mapping[str, int]) -> int:
+    return at_sizes(each.workload.flops, values) if each.workload else 0
 
 
 def table(timings: Sequence[Timing], peaks: Peaks) -> str:

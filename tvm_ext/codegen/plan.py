@@ -21,9 +21,9 @@ static inline long long plan_times(long long a, long long b, int* large) {
 static inline long long plan_over(long long a, long long b) {
   return b > 0 ? a / b - (a % b < 0) : 0;
 }
+static inline long long plan_float32(long long a) { return (long long)(float)a; }
 static inline long long plan_min(long long a, long long b) { return a < b ? a : b; }
 static inline long long plan_max(long long a, long long b) { return a > b ? a : b; }"""
-_FUNCTIONS = {"//": "plan_over", "min": "plan_min", "max": "plan_max"}
 
 
 class Plan:
@@ -67,7 +67,9 @@ class Plan:
     def _atom(self, atom: Atom) -> str:
         if atom.text not in self._atoms:
             operands = ", ".join(map(self._value, atom.operands))
-            self._atoms[atom.text] = self._local(f"{_FUNCTIONS[atom.kind]}({operands})")
+            self._atoms[atom.text] = self._local(
+                f"plan_{atom.kind.replace('//', 'over')}({operands})"
+            )
         return self._atoms[atom.text]
 
     def _lay_out(self, stacking: dict[Memory, list[Memory]]) -> tuple[dict[Memory, str], str]:

@@ -131,10 +131,10 @@ def _load(model: Any, shapes: Shapes, example_inputs: Any, reading: Reading) -> 
         if given is not None and kind != owner:
             raise Error(f"Only {label} has a {name}.", "Leave it out.")
     if kind == "caffe":
-        return Loaded(kind, _frontend("caffe.model").load(model, shapes, reading), {})
+        return Loaded(kind, *_frontend("caffe.model").load(model, shapes, reading))
     if kind in ("tensorflow", "graphdef", "saved_model", "keras"):
         converted = _frontend("tensorflow.model").load(model, kind, shapes, example_inputs, reading)
-        return Loaded("tensorflow", converted, {})
+        return Loaded("tensorflow", *converted)
     if is_file:
         model = _frontend("torch.pt2_file" if kind == "pt2" else f"{kind}.model").load(model)
     kind = "torch" if kind == "pt2" else kind

@@ -69,15 +69,14 @@ def has_names(shapes: Shapes) -> bool:
     return any(isinstance(size, str) for shape in shapes.values() for size in shape)
 
 
-def resolve(declared: Mapping[str, Declared], given: Shapes) -> dict[str, tuple[int, ...]]:
-    """`resolve_open`, for the formats that cannot leave a size open."""
-    shapes, rules = resolve_open(declared, given)
-    if rules:
-        raise Error(
-            f"This format cannot leave sizes open ({', '.join(rules.names)}).",
-            "Give numbers in their place, or export the model to ONNX.",
-        )
-    return shapes
+def written(shapes: Mapping[str, Sequence[Size]], rules: Rules | None) -> Shapes:
+    """What `resolve_open` gave, for the format that the model is translated into."""
+    if not rules:
+        return {}
+    return {
+        name: [size if isinstance(size, int) else str(rules.names[str(size)]) for size in shape]
+        for name, shape in shapes.items()
+    }
 
 
 def resolve_open(

@@ -186,7 +186,8 @@ class Definition:
     def scheduled(self, replacement: Schedule | None = None) -> tirx.PrimFunc:
         """The PrimFunc under the implementation's schedule, or under a replacement for it."""
         kernel = self.kernel
-        sch = s_tir.Schedule(self.prim_func)
+        # With some open sizes, TVM fails to prove that a stage covers what is read of it.
+        sch = s_tir.Schedule(self.prim_func, enable_check=not kernel.variables or bool(replacement))
         with (
             kernel._blaming("replaced schedule" if replacement else "schedule"),
             sizes.in_a_kernel(),

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from tvm import relax, te, tirx
 
-from tvm_ext.ops import indexing
+from tvm_ext.ops import indexing, origin
 from tvm_ext.ops.array import Array, Size, compute, concat, constant, site
-from tvm_ext.ops.tensors import NotStatic, pad_or_crop, static
+from tvm_ext.ops.tensors import NotStatic, dims, pad_or_crop, static
 from tvm_ext.ops.window import Window
 from tvm_ext.support.size_rules import require_at_least
-from tvm_ext.support.sizes import is_open
+from tvm_ext.support.sizes import expressions, is_open
 
 #: (before, after) for each axis.
 Margins = Sequence[tuple[int, int]]
@@ -43,16 +43,33 @@ def fixed(
         raise NotStatic
     margins = [(0, 0)] * x.rank
     margins[first_axis : first_axis + len(none)] = zip(window.before, window.after, strict=True)
-    shape = [size + before + after for size, (before, after) in zip(x.shape, margins, strict=True)]
+    builder = site.get().builder
+    call = bordered(builder, x.expr, margins, value)
+    if value == 0:
+        texts = [list(map(str, each)) for each in margins]
+        builder.update_func(call.args[0], origin.noted(builder.get()[call.args[0]], margins=texts))
+    return builder.emit(call), replace(window, before=none, after=none)
 
-    def element(at: Sequence[tirx.Expr], source: te.Tensor, starts: Sequence[Size]) -> tirx.Expr:
-        own = [index - start for index, start in zip(at, starts, strict=True)]
-        pairs = zip(own, source.shape, strict=True)
-        inside = tirx.all(*(tirx.all(index >= 0, index < size) for index, size in pairs))
-        return tirx.if_then_else(inside, source(*own), tirx.const(value, x.dtype))
 
-    padded = compute("pad", shape, element, x, [before for before, _ in margins])
-    return padded.expr, replace(window, before=none, after=none)
+def bordered(
+    builder: relax.BlockBuilder, data: relax.Expr, margins: Margins, value: float = 0
+) -> relax.Call:
+    """`data` within margins that may be open, which Relax's own pad cannot take."""
+
+    def define(source: te.Tensor, shape: Sequence[Size], starts: Sequence[Size]) -> te.Tensor:
+        def element(*at: tirx.Expr) -> tirx.Expr:
+            own = [index - start for index, start in zip(at, starts, strict=True)]
+            sides = zip(own, source.shape, margins, strict=True)
+            tests = (tirx.all(i >= 0, i < size) for i, size, it in sides if tuple(it) != (0, 0))
+            return tirx.if_then_else(
+                tirx.all(*tests), source(*own), tirx.const(value, source.dtype)
+            )
+
+        return te.compute(list(shape), element, "pad")
+
+    shape = [size + sum(margin) for size, margin in zip(dims(data), margins, strict=True)]
+    given = map(expressions, (shape, [before for before, _ in margins]))
+    return builder.call_te(define, data, *given, primfunc_name_hint="pad")
 
 
 def repeating(x: Array, margins: Margins, mode: str) -> Array:

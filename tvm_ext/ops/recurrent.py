@@ -13,6 +13,7 @@ from tvm_ext.ops import guards, serial
 from tvm_ext.ops.array import Array, note_workload
 from tvm_ext.support.code import Code, Ref
 from tvm_ext.support.scalar import number, relu
+from tvm_ext.support.sizes import Open
 from tvm_ext.workloads import Recurrent
 
 #: A function of one element. A vector is one too, of its index.
@@ -201,7 +202,9 @@ def run(
     inputs = [projected, *initial, *weights.values(), *counts]
     results = serial.kernel(type(cell).__name__.lower(), write, inputs, outputs)
     usual = next((name for name, each in USUAL.items() if each == cell), None)
-    is_fixed = all(isinstance(each, int) for each in shapes[0])
-    if usual and is_fixed and not counts and not set(weights) - _USUAL_WEIGHTS:
+    is_known = all(isinstance(each, int | Open) for each in (steps, batch)) and isinstance(
+        size, int
+    )
+    if usual and is_known and not counts and not set(weights) - _USUAL_WEIGHTS:
         note_workload(results[0], Recurrent(steps, batch, size, usual, backwards))
     return results

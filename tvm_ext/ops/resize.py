@@ -1,7 +1,7 @@
 """The portable form of `Resize`, which is right on any target and with any pipeline."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from tvm import relax, te, tirx
@@ -9,6 +9,7 @@ from tvm import relax, te, tirx
 from tvm_ext.ops import origin, resize_taps
 from tvm_ext.ops.tensors import dims
 from tvm_ext.support import sizes
+from tvm_ext.support.scalar import balanced_sum
 from tvm_ext.workloads import Resize
 
 
@@ -27,7 +28,9 @@ def resize(builder: relax.BlockBuilder, data: relax.Expr, workload: Resize) -> r
 
     counts = sizes.expressions(list(workload.out_shape))
     call = builder.call_te(define, counts, data, *constants, primfunc_name_hint="resize")
-    if all(isinstance(size, int | sizes.Open) for size in dims(data)):
+    is_named = all(isinstance(size, int | sizes.Open) for size in dims(data))
+    # The templates unroll the taps.
+    if is_named and not resize_taps.are_uncounted(workload):
         origin.record_workload(builder, call, workload)
     return call
 
@@ -53,17 +56,25 @@ def compute(
 
     `counts` is the result's shape, if the kernel has variables of its own for it.
     """
-    remaining = list(table_tensors)
-    dtype, axes = str(data.dtype), workload.axes
-    # Interpolated values are rounded to a narrow type once, after the last axis.
-    between = dtype if workload.mode == "nearest" else _arithmetic_type(dtype)
-    for axis in axes:
+    remaining, by_axis = iter(table_tensors), {}
+    for axis in workload.axes:
         if workload.is_open(axis):
             count = tirx.convert((counts or workload.out_shape)[axis])
-            remaining[:0] = resize_taps.tables(workload, axis, data.shape[axis], count)
-        index = remaining.pop(0)
-        weight = None if workload.mode == "nearest" else remaining.pop(0)
-        data = _along(workload, axis, data, index, weight, dtype if axis == axes[-1] else between)
+            by_axis[axis] = resize_taps.tables(workload, axis, data.shape[axis], count)
+        else:
+            by_axis[axis] = list(itertools.islice(remaining, 1 + (workload.mode != "nearest")))
+    return by_tables(workload, data, by_axis)
+
+
+def by_tables(
+    workload: Resize, data: te.Tensor, by_axis: Mapping[int, Sequence[te.Tensor]]
+) -> te.Tensor:
+    """Given the indices and any weights of each axis. `workload` need not have shapes."""
+    dtype, last = str(data.dtype), max(by_axis, default=0)
+    # Interpolated values are rounded to a narrow type once, after the last axis.
+    between = dtype if workload.mode == "nearest" else _arithmetic_type(dtype)
+    for axis in sorted(by_axis):
+        data = _along(workload, axis, data, dtype if axis == last else between, *by_axis[axis])
     return data
 
 
@@ -71,43 +82,45 @@ def _along(
     workload: Resize,
     axis: int,
     data: te.Tensor,
-    index: te.Tensor,
-    weight: te.Tensor | None,
     dtype: str,
+    index: te.Tensor,
+    weight: te.Tensor | None = None,
 ) -> te.Tensor:
-    extrapolates = not workload.is_open(axis) and workload.taps(axis).outside.any()
+    extrapolates = workload.coordinate_mode == "tf_crop_and_resize"
+    if extrapolates and workload.shape and not workload.is_open(axis):
+        extrapolates = bool(workload.taps(axis).outside.any())
+    shape = [*data.shape[:axis], index.shape[0], *data.shape[axis + 1 :]]
+
+    def tap(at: Sequence[tirx.Expr], number: "int | tirx.Expr") -> tirx.Expr:
+        value = data(*at[:axis], te.max(index[at[axis], number], 0), *at[axis + 1 :])
+        if weight is None:
+            return value
+        factor = weight[at[axis], number].astype(_arithmetic_type(dtype))
+        term = value.astype(factor.ty.dtype) * factor
+        # A request may keep this axis as it is. No infinity must then spoil its neighbours.
+        return term if workload.shape else tirx.Select(factor == 0, factor, term)
+
+    sums = None
+    if not isinstance(index.shape[1], tirx.IntImm):
+        each = te.reduce_axis((0, index.shape[1]), "tap")
+        sums = te.compute(shape, lambda *at: te.sum(tap(at, each), each), f"sums_axis{axis}")
 
     def element(*at: tirx.Expr) -> tirx.Expr:
-        def tap(number: int) -> tirx.Expr:
-            source = te.max(index[at[axis], number], 0)
-            return data(*at[:axis], source, *at[axis + 1 :])
-
-        if weight is None:
-            value = tap(0)
+        if sums is None:
+            value = balanced_sum([tap(at, number) for number in range(int(index.shape[1]))])
         else:
-            real = _arithmetic_type(dtype)
-            terms = [
-                tap(number).astype(real) * weight[at[axis], number].astype(real)
-                for number in range(int(index.shape[1]))
-            ]
-            value = _narrowed(_total(terms), dtype)
+            value = sums(*at)
+        value = value if weight is None else _narrowed(value, dtype)
         if extrapolates:
             fill = tirx.const(workload.extrapolation_value, "float32").astype(dtype)
             return tirx.Select(index[at[axis], 0] < 0, fill, value)
         return value
 
-    shape = [*data.shape[:axis], index.shape[0], *data.shape[axis + 1 :]]
     return te.compute(shape, element, name=f"resize_axis{axis}")
 
 
 def _arithmetic_type(dtype: str) -> str:
     return "float64" if dtype in ("float64", "int32", "uint32", "int64", "uint64") else "float32"
-
-
-def _total(terms: list[tirx.Expr]) -> tirx.Expr:
-    """The sum as a balanced tree: an antialiasing filter can have hundreds of taps."""
-    middle = len(terms) // 2
-    return _total(terms[:middle]) + _total(terms[middle:]) if middle else terms[0]
 
 
 def _narrowed(value: tirx.Expr, dtype: str) -> tirx.Expr:

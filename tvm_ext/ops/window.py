@@ -54,8 +54,13 @@ class Window:
     def same(self, sizes: Sequence[int], *, odd_first: bool = False) -> "Window":
         """This window, padded to give ceil(size / stride) positions."""
         positions = [-(-size // stride) for size, stride in zip(sizes, self.strides, strict=True)]
-        spans = zip(self.covered(positions), sizes, strict=True)
-        return self.padded_by([larger(span - size, 0) for span, size in spans], odd_first=odd_first)
+        totals = []
+        for axis, span in enumerate(self.covered(positions)):
+            # What is known of the excess keeps the formula of an open size plain.
+            excess, reach = span - sizes[axis], self.reach[axis]
+            is_never_short = reach >= self.strides[axis]
+            totals.append(0 if reach == 1 else excess if is_never_short else larger(excess, 0))
+        return self.padded_by(totals, odd_first=odd_first)
 
     def positions(self, sizes: Sequence[int], *, ceil: bool = False) -> Sizes:
         """The output's sizes. `ceil` adds a last, partial window if it starts inside the input."""

@@ -158,7 +158,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 def pad(value: Value, widths: Sequence[tuple[int, int]]) -> Value:
     """`value` within a border of zeros."""
-    if not np.any(widths):
+    if set(map(tuple, widths)) <= {(0, 0)}:
         return value
     if value.array is not None:
         return constant(np.pad(value.array, widths))

@@ -18,6 +18,7 @@ from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.half_storage import HALF
 from tvm_ext.kernels.layouts import BLOCKED, CHANNELS_LAST, PLAIN
+from tvm_ext.ops.padding import bordered
 from tvm_ext.passes import algebra, concat_in_place, graph, precision, propagation
 from tvm_ext.passes.graph import (
     Anchor,
@@ -259,8 +260,11 @@ class Emitter:
         return self.builder.emit(relax.op.concat(parts, axis))
 
     def _pad(self, data: Value, widths: Sequence[tuple[int, int]], layout: str) -> relax.Expr:
+        axes = graph.TO_NHWC if layout == CHANNELS_LAST else range(len(widths))
+        if sizes.is_open(widths):
+            margins = [*(widths[axis] for axis in axes), *[(0, 0)] * (layout == BLOCKED)]
+            return self.builder.emit(bordered(self.builder, self._stored(data, layout), margins))
         if layout != BLOCKED:
-            axes = graph.TO_NHWC if layout == CHANNELS_LAST else range(len(widths))
             flat = [side for axis in axes for side in widths[axis]]
             return self.builder.emit(relax.op.nn.pad(self._stored(data, layout), flat))
 

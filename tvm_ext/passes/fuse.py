@@ -15,6 +15,7 @@ from tvm_ext.kernels import registry
 from tvm_ext.passes import algebra, chains, gates, graph, layout_search, norms, precision, select
 from tvm_ext.passes.graph import Anchor, Elementwise, Users, Value, constant
 from tvm_ext.passes.surroundings import Surroundings
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Relu, Step, Workload, operands
 from tvm_ext.workloads.base import CHANNEL, LIKE_OUTPUT, WEIGHT
 from tvm_ext.workloads.epilogue import FIRST_STEPS, KINDS, MAX_GROWTH, step_for
@@ -85,7 +86,8 @@ def _channel_vector(operand: Value, layer: Value) -> Value | None:
     axis, shape = _channel_axis(layer), algebra.with_rank(operand, len(layer.shape)).shape
     if axis is None or any(size != 1 for at, size in enumerate(shape) if at != axis):
         return None
-    channels = layer.shape[axis]
+    if is_open(channels := layer.shape[axis]):
+        return None
     if operand.array is not None:
         return constant(np.broadcast_to(operand.array.reshape(-1), channels))
     return algebra.reshape(operand, [channels]) if shape[axis] == channels else None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvm_ext import workloads
-from tvm_ext.passes import algebra, viewing
+from tvm_ext.passes import algebra, recognisers, viewing
 from tvm_ext.passes.anchors import Anchors, NotApplicableError
 from tvm_ext.passes.graph import (
     Anchor,
@@ -21,6 +21,7 @@ from tvm_ext.passes.graph import (
     called,
     constant,
 )
+from tvm_ext.support import sizes
 from tvm_ext.workloads import Conv2D, Dense, Matmul, Workload
 from tvm_ext.workloads.quantized import BYTES, bounds
 from tvm_ext.workloads.quantized_products import (
@@ -41,6 +42,15 @@ class Declined(Exception):
 def check_range(largest: float) -> None:
     if not largest < 2**31:
         raise Declined("a sum could overflow 32 bits")
+
+
+def _check_depth(depth: int, factor: float) -> None:
+    """For a product of two computed tensors. An open depth counts with its maximum."""
+    try:
+        check_range(255 * 255 * sizes.most(depth) * max(factor, 1))
+    except Declined as reason:
+        remedy = ', unless its size has a maximum, as in "t<=512"'
+        raise Declined(f"{reason}{remedy * sizes.is_open(depth)}") from None
 
 
 class Source(NamedTuple):
@@ -212,7 +222,7 @@ class Products:
             return None
         sides = [viewing.see(each[0], value.shape[:-2]) for each in (left, right)]
         matmul = Matmul(value.shape, left[0].shape[-1], sides[0].view, sides[1].view)
-        check_range(255 * 255 * matmul.depth)
+        _check_depth(matmul.depth, 1)
         ones = [constant(np.ones(1, "float32"))] * (dtype != "int32")
         layer = QMatmul(matmul, right[0].dtype, out_dtype=dtype)
         return self.layer(layer, *(each.base for each in sides), left[1], right[1], *ones)
@@ -221,14 +231,17 @@ class Products:
         self, layer: Value, gain: np.ndarray, bias: np.ndarray, fields: dict[str, Any], *rest: Value
     ) -> Value:
         """`layer` * gain + bias, whose inputs are on grids that are known now."""
-        workload, (data, grid) = layer.anchor.workload, self._source(layer.inputs[0])
+        workload, real = layer.anchor.workload, layer.inputs[0]
+        if isinstance(workload, Conv2D) and sizes.is_open(workload):
+            workload, real = recognisers.with_border(workload, real)
+        data, grid = self._source(real)
         zero = constant(grid.zero_array)
         if isinstance(workload, Matmul):
             other, other_grid = self._source(layer.inputs[1])
             factor = gain * grid.scale * other_grid.scale * workload.scale
             if bias.any():
                 raise Declined("it adds a number to a product of two computed tensors")
-            check_range(255 * 255 * workload.depth * max(abs(factor.item()), 1))
+            _check_depth(workload.depth, abs(factor.item()))
             matmul = QMatmul(replace(workload, scale=1.0), other.dtype, **fields)
             given = map(constant, (other_grid.zero_array, factor.astype("float32")))
             return self.layer(matmul, data, other, zero, *given, *rest)

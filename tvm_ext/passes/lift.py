@@ -13,7 +13,7 @@ from tvm_ext.ops import origin
 from tvm_ext.passes import algebra, recognisers
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.graph import Grid, Op, Opaque, Outer, Tuple, Value, constant
-from tvm_ext.support import sizes
+from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.relax_utils import is_static, op_name, static_shape, tensor_types
 from tvm_ext.workloads.base import DTYPES, recognising
 from tvm_ext.workloads.quantized import BYTES, bounds
@@ -196,15 +196,22 @@ class _Lifter:
         note, inputs = origin.read(self.mod[call.args[0]]), list(call.args[1].fields)
         if "steps" in note:
             return self._of(origin.replay(note, inputs, self._emit))
+        if "margins" in note and (rules := size_rules.active()):
+            margins = [(rules.parsed(a), rules.parsed(b)) for a, b in note["margins"]]
+            return algebra.pad(self._of(inputs[0]), margins)
         if "workload" not in note:
             return None
         workload = workloads.from_json(note["workload"])
         tensors = list(map(self._of, inputs[: len(workload.inputs)]))
-        if "scales" in note:
-            shapes = {"shape": tensors[0].shape, "out_shape": static_shape(call.ty)}
-            if not sizes.is_open(tuple(shapes.values())):
+        if "scales" in note:  # Its sizes are open, and so are those of the call.
+            shape, out_shape = tensors[0].shape, static_shape(tensor_types(call.ty)[0])
+            if not out_shape or not sizes.is_open((shape, out_shape)):
                 return None
-            workload = replace(workload, **shapes, scales=tuple(note["scales"]))  # type: ignore[call-arg, arg-type]
+            if isinstance(workload, workloads.Resize):
+                scales = tuple(note["scales"])
+                workload = replace(workload, shape=shape, out_shape=out_shape, scales=scales)
+            elif isinstance(workload, workloads.Recurrent):
+                workload = replace(workload, steps=shape[0], batch=shape[1])
         return recognisers.noted(self.anchors, workload, tensors) if _fits(tensors) else None
 
 

@@ -35,6 +35,8 @@ from tvm_ext.workloads import Norm, Relu, Step
 _ALGEBRAIC = ("add", "subtract", "multiply", "divide", "negative", "square", "sqrt", "rsqrt")
 _LONGEST_SPELLING = 8
 _MOST_VALUES = 32
+#: Stands in for an open length. No constant can vary along such an axis.
+_OPEN_LENGTH = 7
 
 
 def _norm(anchors: Anchors, data: Value, epsilon: float, centred: bool = True) -> Value:
@@ -61,8 +63,12 @@ def _layer_norm(
 
 def _affine(norm: Value, gamma: Value, beta: Value) -> Value:
     for name, operand, neutral in (("multiply", gamma, 1), ("add", beta, 0)):
+        # Along an open axis, one number is spread out.
+        source, *_ = called(operand, "broadcast_to") or [operand]
+        operand = source if math.prod(source.shape) == 1 else operand
         if operand.array is None or (operand.array != neutral).any():
-            norm = algebra.elementwise(name, norm, algebra.reshape(operand, norm.shape[-1:]))
+            flat = algebra.reshape(operand, [math.prod(operand.shape)])
+            norm = algebra.elementwise(name, norm, flat)
     return norm
 
 
@@ -92,11 +98,7 @@ def _replace(root: Value, epsilon: float, users: Users, anchors: Anchors) -> Non
         if algebra.is_nhwc(x):
             x, axes = x.inputs[0], [TO_NHWC[axis] for axis in axes]
         is_last = axes == [len(x.shape) - 1]
-        if (
-            not (is_last or (axes == [1] and len(x.shape) == 4))
-            or is_open(x.shape[axes[0]])
-            or x.shape[axes[0]] < 2
-        ):
+        if not (is_last or (axes == [1] and len(x.shape) == 4)) or capped(2, x.shape[axes[0]]) < 2:
             continue
         trial = _Trial(x, axes[0], epsilon)
         trial.equate(variance, unclamped)
@@ -106,6 +108,7 @@ def _replace(root: Value, epsilon: float, users: Users, anchors: Anchors) -> Non
                 norm = _norm(
                     anchors, x if is_last else algebra.transpose(x, TO_NHWC), epsilon, centred
                 )
+                found = [each[:1] for each in found] if is_open(x.shape[axes[0]]) else found
                 norm = _affine(norm, *map(constant, found))
                 result.become(norm if is_last else algebra.transpose(norm, TO_NCHW))
                 return
@@ -152,7 +155,8 @@ class _Trial:
 
     def __init__(self, x: Value, axis: int, epsilon: float) -> None:
         self._rank, self._axis, self._epsilon = len(x.shape), axis + 1, epsilon
-        shape = [size if at == axis else capped(2, size) for at, size in enumerate(x.shape)]
+        shape = [capped(2, size) for size in x.shape]
+        shape[axis] = _OPEN_LENGTH if is_open(x.shape[axis]) else x.shape[axis]
         sizes = np.geomspace(math.sqrt(epsilon) or 1, 1e3, 6).reshape(-1, *[1] * self._rank)
         self._x = (np.random.default_rng(0).standard_normal((6, *shape)) + 0.5) * sizes
         self._known: dict[Value, np.ndarray | None] = {x: self._x}

@@ -71,11 +71,19 @@ def _convolution(anchors: Anchors, data: Value, weight: Value, conv: Conv2D) -> 
     """A border of zeros around `data` joins the padding."""
     if is_open((conv.in_channels, weight.shape)):
         raise NotApplicableError
-    if not conv.transposed:
-        data, border = algebra.split_spatial_pad(data)
-        padding = tuple(map(sum, zip(conv.padding, border, strict=True)))
-        conv = replace(conv, shape=data.shape, padding=padding)
+    joined, inner = with_border(conv, data)
+    # Only the integer kernels take padding that depends on an open size.
+    conv, data = (conv, data) if is_open(joined.padding) else (joined, inner)
     return anchors.layer(conv, data, weight)
+
+
+def with_border(conv: Conv2D, data: Value) -> tuple[Conv2D, Value]:
+    """`conv` with any border of zeros around `data` in its padding, and what it then reads."""
+    if conv.transposed:
+        return conv, data
+    data, border = algebra.split_spatial_pad(data)
+    padding = tuple(map(sum, zip(conv.padding, border, strict=True)))
+    return replace(conv, shape=data.shape, padding=padding), data
 
 
 @recognises("relax.nn.conv1d")

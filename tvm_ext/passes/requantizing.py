@@ -27,6 +27,7 @@ from tvm_ext.passes.graph import (
     constant,
 )
 from tvm_ext.passes.integer_products import Declined, Output, Products, Source, check_range
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Pool2D, Relu, Resize, Softmax, Step
 from tvm_ext.workloads import quantized as q
 from tvm_ext.workloads.quantized_products import Product, QConv2D
@@ -185,6 +186,8 @@ class Requantizer:
         return self.products.layer(q.QConcat(shapes, axis, any(map(is_image, parts))), *parts)
 
     def _padded(self, data: Value, widths: Sequence[tuple[int, int]], out: Output) -> Value:
+        if is_open((data.shape, widths)):
+            raise Declined("its input is padded, at open sizes")
         for axis, (before, after) in enumerate(widths):
             shapes = (
                 (*data.shape[:axis], size, *data.shape[axis + 1 :]) for size in (before, after)
@@ -250,7 +253,7 @@ class Requantizer:
         data, grid = self.source(real)
         factor = grid.scale / out.grid.scale
         check_range(2**12 * factor)
-        if isinstance(layer, Pool2D):
+        if isinstance(layer, Pool2D) and not is_open(layer.kernel):  # Else it sums in 64 bits.
             check_range(255 * math.prod(layer.kernel))
         given = grid.zero_array, _floats([factor]), out.grid.zero_array
         return self.products.layer(

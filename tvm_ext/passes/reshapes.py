@@ -25,6 +25,7 @@ from tvm_ext.passes.graph import (
     Value,
     called,
 )
+from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Pool2D, Relu, Step
 from tvm_ext.workloads.base import Shape
 
@@ -78,7 +79,7 @@ def _before(
                     [*base.shape[:own], x.shape[axis], *base.shape[own + 1 :]] for x in value.inputs
                 )
                 return algebra.concat(list(map(algebra.reshape, value.inputs, shapes)), own)
-        case Pad(widths) if base:
+        case Pad(widths) if base and not is_open(widths):
             padded = {
                 _axis(first.shape, at, base.shape): x for at, x in enumerate(widths) if any(x)
             }

@@ -121,8 +121,29 @@ class Code:
     def as_long_as(self, condition: tirx.Expr) -> contextlib.AbstractContextManager[None]:
         return self._within(lambda body: tirx.While(condition, body))
 
-    def pieces(self, size: int, step: int) -> Iterator[tuple[Index, int]]:
-        """The start and the length of each piece: whole ones in a loop, and then any tail."""
+    def held(self, size: Index) -> Index:
+        """An open size, worked out once. In each index, its formula would slow TVM down."""
+        if isinstance(size, int):
+            return size
+        cell = self.local(1, dtype=self._index_dtype)
+        cell[0] = self.index(size)
+        return self.let(cell[0])
+
+    def pieces(
+        self, size: Index, step: int, *shorter: int, last: int = 1
+    ) -> Iterator[tuple[Index, int]]:
+        """The start and the length of each piece: whole ones in a loop, and then any tail.
+
+        An open tail is taken in loops of the `shorter` steps, and then of `last`, which divides it.
+        """
+        if not isinstance(size, int):
+            done: Index = 0
+            for length in dict.fromkeys((step, *shorter, last)):
+                count = self.held((size - done) // length)
+                with self.loop(count) as at:
+                    yield done + at * length, length
+                done = done + count * length
+            return
         if size >= step:
             with self.loop(size // step) as at:
                 yield at * step, step

@@ -98,3 +98,9 @@ def sort_key(x: tirx.Expr, nan_first: bool) -> tirx.Expr:
     top = tirx.max_value(dtype_of(key))
     ordered = tirx.Select(key < 0, number(0, key) - (key & top), key)
     return tirx.Select(isnan(x), -top if nan_first else top, ordered)
+
+
+def balanced_sum(terms: Sequence[tirx.Expr]) -> tirx.Expr:
+    """As a tree, which stays shallow however many terms there are."""
+    half = len(terms) // 2
+    return balanced_sum(terms[:half]) + balanced_sum(terms[half:]) if half else terms[0]

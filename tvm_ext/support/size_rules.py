@@ -130,6 +130,8 @@ class Rules(sizes.Space):
                     return -value(operand)
                 case ast.BinOp(left, op, right):
                     return _OPERATORS[type(op)](value(left), value(right))
+                case ast.Call(ast.Name("float32"), [size]):
+                    return sizes.in_float32(value(size))
                 case ast.Call(ast.Name(kind), [one, other]):
                     pick = sizes.smaller if kind == "min" else sizes.larger
                     return pick(value(one), value(other))

@@ -34,7 +34,7 @@ class NotStatic(Exception):
 
 @dataclass(frozen=True, order=True)
 class Atom:
-    """A name; or the "//", "min" or "max" of two sizes."""
+    """A name; the "//", "min" or "max" of two sizes; or one rounded to "float32"."""
 
     text: str
     kind: str = field(default="name", compare=False)
@@ -253,9 +253,20 @@ def _atom(space: Space, kind: str, a: Size, b: Size) -> Size:
     return _made(space, {(Atom(text, kind, (a, b)),): 1})
 
 
-_Operators = Mapping[str, Callable[[Size, Size], Size]]
-_IN_PYTHON: _Operators = {"//": operator.floordiv, "min": min, "max": max}
-_IN_TIR: _Operators = {"//": operator.floordiv, "min": tirx.min, "max": tirx.max}
+_Operators = Mapping[str, Callable[..., Size]]
+
+
+def in_float32(size: Size) -> Size:
+    """The nearest number that float32 holds. It takes arrays and expressions too."""
+    if isinstance(size, Open):
+        return _made(size.space, {(Atom(f"float32({size})", "float32", (size,)),): 1})
+    if isinstance(size, int | float):
+        return int(np.float32(size))
+    return size.astype("float32").astype("int64")
+
+
+_IN_PYTHON: _Operators = {"//": operator.floordiv, "min": min, "max": max, "float32": in_float32}
+_IN_TIR: _Operators = {**_IN_PYTHON, "min": tirx.min, "max": tirx.max}
 
 
 def evaluated(size: Size, values: Mapping[str, Size], operators: _Operators = _IN_PYTHON) -> Size:
@@ -279,7 +290,11 @@ def substituted(size: Size, values: Mapping[str, Size]) -> Size:
 
 
 def in_tir(size: Size, variables: Mapping[str, tirx.Var]) -> "tirx.Expr | int":
-    return evaluated(size, variables, _IN_TIR)
+    if "float32(" not in str(size):
+        return evaluated(size, variables, _IN_TIR)
+    # What is rounded is a large multiple of a size.
+    wide = {name: each.astype("int64") for name, each in variables.items()}
+    return evaluated(size, wide, _IN_TIR).astype(next(iter(variables.values())).ty.dtype)
 
 
 def names(*given: Size) -> set[str]:
@@ -334,6 +349,11 @@ def least(size: Size) -> int:
     return int(_bounds(size)[0]) if isinstance(size, Open) else size
 
 
+def most(size: Size) -> int:
+    """A number that `size` is never above."""
+    return int(_bounds(size)[1]) if isinstance(size, Open) else size
+
+
 def smaller(a: Size, b: Size) -> Size:
     return a if at_most(a, b) else b if at_most(b, a) else _extreme("min", a, b)
 
@@ -373,6 +393,9 @@ def whole(given: Size, bound: Mapping[tirx.Var, Size] | None = None) -> Size:
     if type(given) in _FROM_TIR:
         return _FROM_TIR[type(given)](whole(given.a, bound), whole(given.b, bound))
     if isinstance(given, tirx.Cast) and "int" in str(given.value.ty.dtype):
+        inner = whole(given.value, bound)
+        return in_float32(inner) if str(given.ty.dtype) == "float32" else inner
+    if isinstance(given, tirx.Cast) and isinstance(given.value, tirx.Cast):
         return whole(given.value, bound)
     space = current.get()
     if space and isinstance(given, tvm.ir.Var) and (name := space.name_of(given)):

@@ -102,7 +102,7 @@ class Conv2D(Workload):
         for label, pair in (("k", self.kernel), ("s", self.strides), ("d", self.dilation)):
             if label == "k" or pair != (1, 1):
                 parts.append(f"{label}{pair[0]}x{pair[1]}")
-        if any(self.padding):
+        if set(self.padding) != {0}:
             sides = self.padding if len(set(self.padding)) > 1 else self.padding[:1]
             parts.append("p" + ",".join(map(str, sides)))
         if self.groups > 1:

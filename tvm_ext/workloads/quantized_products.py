@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads.base import PLAIN, WEIGHT, Operand
 from tvm_ext.workloads.conv2d import Conv2D
 from tvm_ext.workloads.epilogue import Epilogue
@@ -117,7 +118,7 @@ class QMatmul(Requantized):
     @property
     def inputs(self) -> Sequence[Operand]:
         left, right = (each.shape for each in self.layer.inputs)
-        scale = 0.01 / math.sqrt(self.layer.depth)
+        scale = 0.01 / math.sqrt(typical(self.layer.depth))
         return [
             Operand("data", left),
             Operand("other", right, dtype=self.other_dtype),

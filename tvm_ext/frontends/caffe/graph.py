@@ -1,6 +1,7 @@
 """The ONNX graph that a Caffe net becomes, and a layer as its converter sees it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ class Graph:
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     constants: dict[str, onnx.TensorProto] = field(default_factory=dict)
     layer: str = ""
+    #: Whether sizes are named. Blobs then have the typical ones, which no node may hold.
+    is_open: bool = False
 
     def constant(self, value: ArrayLike, dtype: str = "float32") -> Blob:
         array, name = np.asarray(value, dtype), f"{self.layer}#constant{len(self.constants)}"
@@ -75,6 +78,39 @@ class Graph:
         limits.check_tensor("its result", shape)
         self.nodes.append(node)
         return Blob(name, shape)
+
+    def shape(self, x: Blob, start: int, end: int | None = None) -> str:
+        """The tensor of some of a blob's sizes."""
+        return self.integers("Shape", x.name, start=start, end=len(x.shape) if end is None else end)
+
+    def integers(self, op: str, *inputs: str | Sequence[int], **attrs: object) -> str:
+        """A node of shape arithmetic."""
+        given = [x if isinstance(x, str) else self.constant(x, "int64").name for x in inputs]
+        name = f"{self.layer}#{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, given, [name], name, **attrs))  # type: ignore[arg-type]
+        return name
+
+    def follow(self, result: Blob, inputs: Callable[[], Mapping[int, str]]) -> Blob:
+        """If sizes are named, give the latest node these inputs in place of its constants."""
+        if self.is_open:
+            node = self.nodes[-1]
+            for number, name in inputs().items():
+                node.input[number] = name
+            place = next(at for at, each in enumerate(self.nodes) if each is node)
+            self.nodes.append(self.nodes.pop(place))
+        return result
+
+    def reshaped(self, x: Blob, kept: int, middle: Sequence[int], resumed: int) -> Blob:
+        """`middle` stands in place of its sizes from `kept` until `resumed`."""
+        result = self.add("Reshape", x, [*x.shape[:kept], *middle, *x.shape[resumed:]])
+        if math.prod(result.shape) != math.prod(x.shape):
+            raise Error(f"it cannot make {list(result.shape)} of {list(x.shape)}.")
+
+        def sizes() -> dict[int, str]:
+            rest = [self.shape(x, resumed)] if x.shape[resumed:] else []
+            return {1: self.integers("Concat", [*[0] * kept, *middle], *rest, axis=0)}
+
+        return self.follow(result, sizes)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Caffe's layers as ONNX nodes."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -69,11 +68,14 @@ def pooling(layer: Layer) -> Blob:
                 f"one of its windows lies wholly outside its input of shape {list(x.shape)}."
             )
         after.append(last - stride * (last >= size + pad) + window - size - pad)
+    attrs = {"kernel_shape": kernel, "strides": strides, "pads": pads * 2}
+    if layer.graph.is_open:
+        counting = {"count_include_pad": 1} if op == "AveragePool" and any(pads) else {}
+        return layer.graph.add(op, x, ceil_mode=int(ceil), **counting, **attrs)
     if op == "MaxPool" or not any(pads):
         ends = [max(each, 0) for each in after]
         return layer.graph.add(op, x, kernel_shape=kernel, strides=strides, pads=pads + ends)
     overhangs = int(any(end > pad for end, pad in zip(after, pads, strict=True)))
-    attrs = {"kernel_shape": kernel, "strides": strides, "pads": pads * 2}
     return layer.graph.add(op, x, ceil_mode=overhangs, count_include_pad=1, **attrs)
 
 
@@ -84,7 +86,7 @@ def inner_product(layer: Layer) -> Blob:
     turned = params.one("transpose", False)
     weight = layer.weight(depth, outputs) if turned else layer.weight(outputs, depth).T
     result = graph.add(
-        "MatMul", graph.add("Reshape", x, [*x.shape[:axis], depth]), graph.constant(weight)
+        "MatMul", graph.reshaped(x, axis, [depth], len(x.shape)), graph.constant(weight)
     )
     return (
         graph.add("Add", result, layer.constant(outputs))
@@ -117,7 +119,11 @@ def scale_or_bias(kind: str, layer: Layer) -> Blob:
     if given and (given[0].shape != shape or given[1:]):
         raise Error(f"its second input has shape {list(given[0].shape)}, not {list(shape)}.")
     spread = (*shape, *[1] * (len(x.shape) - axis - len(shape)))
-    operand = graph.add("Reshape", given[0], spread) if given else layer.constant(*spread)
+    operand = (
+        graph.reshaped(given[0], len(shape), spread[len(shape) :], len(shape))
+        if given
+        else layer.constant(*spread)
+    )
     result = graph.add("Mul" if kind == "scale" else "Add", x, operand)
     return (
         graph.add("Add", result, layer.constant(*spread))
@@ -201,7 +207,21 @@ def slice_(layer: Layer) -> list[Blob]:
     if not points and size % layer.outputs:
         raise Error(f"it cannot cut an axis of {size} into {layer.outputs} equal parts.")
     ends = [0, *points, size] if points else range(0, size + 1, size // layer.outputs)
-    return [layer.graph.add("Slice", x, [a], [b], [axis]) for a, b in itertools.pairwise(ends)]
+    graph = layer.graph
+
+    def cut(number: int) -> str:
+        if points and number < len(ends) - 1:
+            return graph.constant([ends[number]], "int64").name
+        share = graph.integers(
+            "Div", graph.shape(x, axis, axis + 1), [1 if points else layer.outputs]
+        )
+        return graph.integers("Mul", share, [1 if points else number])
+
+    def part(number: int) -> Blob:
+        result = graph.add("Slice", x, [ends[number]], [ends[number + 1]], [axis])
+        return graph.follow(result, lambda: {1: cut(number), 2: cut(number + 1)})
+
+    return list(map(part, range(len(ends) - 1)))
 
 
 def crop(layer: Layer) -> Blob:
@@ -213,13 +233,24 @@ def crop(layer: Layer) -> Blob:
     result = layer.graph.add("Slice", x, starts, ends, axes)
     if result.shape[axes[0] :] != like.shape[axes[0] :] or min(starts) < 0:
         raise Error(f"it cannot cut {list(like.shape)} out of {list(x.shape)} at {starts}.")
-    return result
+    graph, first = layer.graph, axes[0]
+    graph.follow(result, lambda: {2: graph.integers("Add", graph.shape(like, first), starts)})
+    if not graph.is_open:
+        return result
+
+    def wanted() -> dict[int, str]:
+        return {
+            1: graph.integers("Concat", graph.shape(x, 0, first), graph.shape(like, first), axis=0)
+        }
+
+    # A slice would stop at the end without a word. This makes it a rule.
+    return graph.follow(graph.add("Reshape", result, result.shape), wanted)
 
 
 def flatten(layer: Layer) -> Blob:
     params, x = layer.params("flatten"), layer.x
     first, last = x.axis(params.one("axis", 1)), x.axis(params.one("end_axis", -1))
-    return layer.graph.add("Reshape", x, [*x.shape[:first], -1, *x.shape[last + 1 :]])
+    return layer.graph.reshaped(x, first, [-1], last + 1)
 
 
 def reshape(layer: Layer) -> Blob:
@@ -227,12 +258,8 @@ def reshape(layer: Layer) -> Blob:
     params, x = layer.params("reshape"), layer.x
     axis, count = params.one("axis", 0), params.one("num_axes", -1)
     axis += (len(x.shape) + 1) * (axis < 0)
-    rest = x.shape[axis + count :] if count >= 0 else ()
-    sizes = [*x.shape[:axis], *params.within("shape").all("dim", int), *rest]
-    result = layer.graph.add("Reshape", x, sizes)
-    if math.prod(result.shape) != math.prod(x.shape):
-        raise Error(f"it cannot make {list(result.shape)} of {list(x.shape)}.")
-    return result
+    resumed = axis + count if count >= 0 else len(x.shape)
+    return layer.graph.reshaped(x, axis, params.within("shape").all("dim", int), resumed)
 
 
 def permute(layer: Layer) -> Blob:

@@ -15,6 +15,10 @@ def convert(layer: Layer) -> list[Blob]:
     size, exposed = params.one("num_output", 0), params.one("expose_hidden", False)
     if len(x.shape) < 2 or len(rest) - 2 * exposed not in (1, 2) or rest[0].shape != x.shape[:2]:
         raise Error("it takes data of shape [time, batch, ...], then marks of shape [time, batch].")
+    if graph.is_open:
+        raise Error(
+            "it is unrolled, so no size can be open.", "Give numbers in place of the names."
+        )
     steps, batch = x.shape[:2]
 
     def projected(data: Blob, *rows: int) -> Blob:

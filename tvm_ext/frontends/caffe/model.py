@@ -16,8 +16,9 @@ from tvm_ext.frontends.caffe.layers import CONVERTERS
 from tvm_ext.frontends.importing import Imported
 from tvm_ext.frontends.onnx import model as onnx_model
 from tvm_ext.frontends.reading import Reading
-from tvm_ext.frontends.shapes import Shapes, resolve
+from tvm_ext.frontends.shapes import Shapes, resolve_open, written
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import typical
 
 #: These fields matter only to training, or choose among Caffe's own kernels.
 _IMMATERIAL = {
@@ -46,8 +47,8 @@ class Translated:
     tops: dict[str, Top]
 
 
-def load(path: Path, shapes: Shapes, reading: Reading) -> Translated:
-    """`path` is either of the two files."""
+def load(path: Path, shapes: Shapes, reading: Reading) -> tuple[Translated, Shapes]:
+    """`path` is either of the two files. Named sizes are handed on, to be applied to ONNX."""
     if path.suffix.lower() == ".prototxt":
         if reading.prototxt:
             raise Error(f"{path} is itself a .prototxt.", "With --prototxt, give the .caffemodel.")
@@ -57,8 +58,10 @@ def load(path: Path, shapes: Shapes, reading: Reading) -> Translated:
         text, binary = reading.prototxt or _beside(path, ".prototxt", remedy), path
     for each in (text, binary):
         formats.first_bytes(each)
-    net, stored, graph = nets.read(text, reading), weights.read(binary), Graph()
-    blobs = {name: Blob(name, shape) for name, shape in resolve(net.inputs, shapes).items()}
+    net, stored = nets.read(text, reading), weights.read(binary)
+    settled, rules = resolve_open(net.inputs, shapes)
+    graph = Graph(is_open=bool(rules))
+    blobs = {name: Blob(name, typical(shape)) for name, shape in settled.items()}
     inputs, tops = [each.declared() for each in blobs.values()], {}
     for entry in net.layers:
         graph.layer, own = entry.name, list(stored.get(entry.name, ()))
@@ -82,7 +85,7 @@ def load(path: Path, shapes: Shapes, reading: Reading) -> Translated:
     ]
     whole = helper.make_graph(graph.nodes, text.stem, inputs, outputs, [*graph.constants.values()])
     proto = helper.make_model(whole, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=8)
-    return Translated(proto, net, binary, tops)
+    return Translated(proto, net, binary, tops), written(settled, rules)
 
 
 def convert(model: Translated, shapes: Shapes) -> Imported:

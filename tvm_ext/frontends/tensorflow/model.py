@@ -1,4 +1,4 @@
-"""Fixes a TensorFlow model's input shapes, and has TensorFlow's converter turn it into TFLite."""
+"""Settles a TensorFlow model's input shapes, and has TensorFlow's converter turn it into TFLite."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import tflite
 
 from tvm_ext.frontends.importing import Imported
 from tvm_ext.frontends.reading import Reading
-from tvm_ext.frontends.shapes import Shapes, resolve
+from tvm_ext.frontends.shapes import Shapes, resolve_open, written
 from tvm_ext.frontends.tensorflow import graphs, lists, sources
 from tvm_ext.frontends.tensorflow.graphs import Function
 from tvm_ext.frontends.tensorflow.library import (
@@ -22,7 +22,9 @@ from tvm_ext.frontends.tensorflow.library import (
     tf,
 )
 from tvm_ext.frontends.tflite import model as tflite_model
+from tvm_ext.frontends.tflite.ops.operator import inputs_of, tensor_name
 from tvm_ext.support.errors import Error, gist
+from tvm_ext.support.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,14 @@ class Converted:
         return [each.numpy() for each in self.traced(*map(tf.constant, inputs))]
 
 
-def load(model: object, kind: str, shapes: Shapes, examples: object, reading: Reading) -> Converted:
-    """`kind` is what `formats.detect` says of a path."""
+def load(
+    model: object, kind: str, shapes: Shapes, examples: object, reading: Reading
+) -> tuple[Converted, Shapes]:
+    """`kind` is what `formats.detect` says of a path. Named sizes are handed on, for TFLite."""
     with quietly():
         function = _function(model, kind, shapes, examples, reading)
-        static = resolve(function.declared, shapes)
-        specs = [tf.TensorSpec(static[name], x.dtype) for name, x in function.inputs.items()]
+        settled, rules = resolve_open(function.declared, shapes)
+        specs = [sources.spec(settled[name], x.dtype) for name, x in function.inputs.items()]
         try:
             # Unlike tf.function, it adds no order among nodes, which would break the old loops.
             traced = tf.compat.v1.wrap_function(function.call, specs)
@@ -52,11 +56,16 @@ def load(model: object, kind: str, shapes: Shapes, examples: object, reading: Re
                 f"TensorFlow cannot build the model for these inputs: {_reason(error)}",
                 "Check the input shapes, and that the model runs in TensorFlow.",
             ) from error
-        return Converted(_flatbuffer(traced), list(static), function.output_names, traced)
+        flatbuffer = _flatbuffer(traced, list(settled.values()))
+    converted = Converted(flatbuffer, list(settled), function.output_names, traced)
+    return converted, written(settled, rules)
 
 
 def convert(model: Converted, shapes: Shapes) -> Imported:
-    module, inputs, outputs, _ = tflite_model.convert(model.flatbuffer, {})
+    graph = model.flatbuffer.Subgraphs(0)
+    ports = zip(model.input_names, inputs_of(graph), strict=True)
+    named = {tensor_name(graph, index): shapes[name] for name, index in ports if shapes}
+    module, inputs, outputs, _ = tflite_model.convert(model.flatbuffer, named)
     assert (len(inputs), len(outputs)) == (len(model.input_names), len(model.output_names))
     return Imported(module, model.input_names, model.output_names)
 
@@ -84,8 +93,10 @@ def _function(
     )
 
 
-def _flatbuffer(traced: Concrete) -> tflite.Model:
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([lists.settled(frozen(traced))])
+def _flatbuffer(traced: Concrete, shapes: Sequence[Sequence[Size]]) -> tflite.Model:
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [lists.settled(frozen(traced), shapes)]
+    )
     # What TFLite lacks keeps its name, by which our importer refuses it.
     converter.allow_custom_ops = True
     try:

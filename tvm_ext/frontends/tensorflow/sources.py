@@ -19,6 +19,13 @@ from tvm_ext.support.errors import Error, suggest
 _CODE = re.compile(r'"class_name": "(Lambda|__lambda__|TorchModuleWrapper|TFSMLayer)"')
 
 
+def spec(
+    shape: Sequence[object], dtype: tf.DType = tf.float32, name: str | None = None
+) -> tf.TensorSpec:
+    """TensorFlow knows of a named size only that it is open."""
+    return tf.TensorSpec([size if isinstance(size, int) else None for size in shape], dtype, name)
+
+
 def saved_model(folder: Path, reading: Reading) -> Function:
     graphs.check_saved(folder)
     loaded = tf.saved_model.load(str(folder))
@@ -75,7 +82,7 @@ def traced(
     elif function.input_signature is not None:
         given = ()
     elif shapes:
-        given = {name: tf.TensorSpec(shape, name=name) for name, shape in shapes.items()}
+        given = {name: spec(shape, name=name) for name, shape in shapes.items()}
     else:
         raise Error(
             "A tf.function needs an input_signature, example inputs or input shapes.",
@@ -130,7 +137,7 @@ def keras_model(model: keras.Model, shapes: Shapes, reading: Reading) -> Functio
         names = list(shapes)
         if not names:
             raise Error("This Keras model does not declare its inputs.", "Give their shapes.")
-        specs = [tf.TensorSpec(shapes[name], name=name) for name in names]
+        specs = [spec(shapes[name], name=name) for name in names]
         whole = tf.function(lambda *x: model(list(x) if x[1:] else x[0], training=False))
         return concrete(whole.get_concrete_function(*specs), reading)
     inputs, own = _ends(model)

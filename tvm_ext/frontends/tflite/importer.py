@@ -135,7 +135,8 @@ class _Walk:
         return Quantization(grids[0].scale * grids[1].scale, constant(0))
 
     def _convert(self, name: str, proto: tflite.Operator) -> list[relax.Expr]:
-        result = self._with_named_sizes(name, proto) if size_rules.active() else None
+        is_named = size_rules.active() and name != "WHILE"
+        result = self._with_named_sizes(name, proto) if is_named else None
         if isinstance(result, Sizes):
             return [result]
         if result is None and (name in tflite_ops.CONVERTERS or name in tflite_ops.FOLDED):
@@ -150,6 +151,8 @@ class _Walk:
             )
             name_of = functools.partial(_name, self._converter)
             result = loops.convert(op, self._converter.model, name_of, self._inlined)
+            if result is None and any(isinstance(x, Sizes) or is_open(dims(x)) for x in op.inputs):
+                raise NotStatic
         if result is None:
             result = self._converter.convert_map[name](op=proto)
         if result is None:
@@ -163,11 +166,11 @@ class _Walk:
     def _with_named_sizes(self, name: str, proto: tflite.Operator) -> "relax.Expr | None":
         """The result, unless all of the operator's inputs have fixed shapes."""
         inputs = [None if index < 0 else self._value(index) for index in inputs_of(proto)]
-        if not any(isinstance(x, Sizes) or is_open(dims(x)) for x in inputs if x is not None):
-            return None
         op = tflite_ops.Operator(self._builder, self._graph, proto, inputs)
         if (result := open_sizes.evaluate(name, op)) is not None:
             return result
+        if not any(isinstance(x, Sizes) or is_open(dims(x)) for x in inputs if x is not None):
+            return None
         taken = open_sizes.TAKEN_AT.get(name)
         inputs = [x if at == taken else size_tensors.computed(x) for at, x in enumerate(inputs)]
         convert = (tflite_ops.CONVERTERS | open_sizes.CONVERTERS).get(name, lambda _: None)

@@ -14,7 +14,9 @@ from tvm_ext.frontends.tflite.ops.operator import Operator, inputs_of, needed, o
 from tvm_ext.frontends.tflite.symbols import STEP, Call, Linear, Steps, Term, equals, operands
 from tvm_ext.ops import recurrent
 from tvm_ext.ops.array import Array, concat, constant
+from tvm_ext.ops.size_tensors import Sizes, computed, of
 from tvm_ext.support.errors import Error
+from tvm_ext.support.sizes import is_open
 
 _MOST_STEPS = 1024
 
@@ -26,15 +28,24 @@ def convert(
     op: Operator, model: tflite.Model, name_of: Callable[[tflite.Operator], str], run: RunBody
 ) -> list[Array] | None:
     """None, unless the loop takes a known number of steps, and each reads or writes a row."""
-    options, given = op.options(tflite.WhileOptions), op.arrays
+    options, given = op.options(tflite.WhileOptions), [Array(computed(x)) for x in op.inputs]
     test, body = map(model.Subgraphs, (options.CondSubgraphIndex(), options.BodySubgraphIndex()))
     changes = [a != b for a, b in zip(inputs_of(body), outputs_of(body), strict=True)]
     before = _symbols(given, changes)
+    # An open number of steps is only compared, so a number that no model holds can stand for it.
+    counts = {
+        STEP - 1 - at: x.array.item()
+        for at, x in enumerate(op.inputs)
+        if isinstance(x, Sizes) and x.array.size == 1 and not changes[at]
+    }
+    for number in counts:
+        before[STEP - 1 - number] = np.array(number)
     after = symbols.evaluate(model, body, name_of, before)
     counters = [at for at, each in enumerate(before) if changes[at] and equals(each, STEP)]
     steps = _bound(symbols.evaluate(model, test, name_of, before)[0])
     if not steps or not all(equals(after[at], STEP + 1) for at in counters):
         return None
+    steps = counts.get(steps, steps)
     rows = {at: _written(before[at], after[at]) for at in range(len(given)) if changes[at]}
     written = {at: row for at, row in rows.items() if row and given[at].shape[0] == steps}
     if not written and not any(isinstance(each, Steps) for each in before):
@@ -42,7 +53,7 @@ def convert(
     loop = _Loop(given, before, after, steps, written)
     carried = [at for at in rows if at not in written and at not in counters]
     found = loop.as_kernel(carried) or loop.unrolled(body, carried, counters, run)
-    found |= {at: given[at].like(steps) for at in counters}
+    found |= {at: Array(computed(of(steps, given[at].dtype))) for at in counters}
     return [found.get(at, each) for at, each in enumerate(given)]
 
 
@@ -87,7 +98,9 @@ def _written(before: Term, after: Term) -> Call | None:
 
 
 def _is_reshaped(term: Term, value: Term) -> bool:
-    return any(each is value for each in operands(term, "RESHAPE")[:1])
+    return any(
+        each is value for name in ("RESHAPE", "EXPAND_DIMS") for each in operands(term, name)[:1]
+    )
 
 
 def _run(cell: cells.Cell, sequence: Array, starts: Sequence[Array]) -> list[Array]:
@@ -134,6 +147,11 @@ class _Loop:
         self, body: tflite.SubGraph, carried: list[int], counters: list[int], run: RunBody
     ) -> dict[int, Array]:
         """The rows are joined at the end, rather than in each step."""
+        if is_open(self.steps):
+            raise Error(
+                "it is no plain LSTM, GRU or RNN, so its steps must be unrolled.",
+                "Give a number in place of the name of its length, or leave out its mask.",
+            )
         if self.steps > _MOST_STEPS:
             raise Error(
                 f"it is no plain LSTM, GRU or RNN, and has over {_MOST_STEPS} steps to unroll.",

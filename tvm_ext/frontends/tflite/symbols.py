@@ -104,6 +104,10 @@ def _simplified(
             return [a.reshape([1] * len(shape))]
         case "CONCATENATION", _ if all(isinstance(x, np.ndarray) and x.ndim == 1 for x in inputs):
             return [np.concatenate(inputs)]  # type: ignore[arg-type]
+        case "CONCATENATION", [_, whole, _] if all(
+            0 in schema.tensor_shape(graph.Tensors(proto.Inputs(at))) for at in (0, 2)
+        ):
+            return [whole]
         case "GATHER", [Steps(value), np.ndarray() as at] if at.shape == () and at == STEP:
             options = schema.options_of(proto, tflite.GatherOptions)
             return None if options and (options.Axis() or options.BatchDims()) else [value]

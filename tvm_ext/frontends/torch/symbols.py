@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.errors import Error
 from tvm_ext.support.named_sizes import MAX_ELEMENTS, Named, usual_value
+from tvm_ext.support.size_scaling import scaled
 from tvm_ext.support.sizes import NotStatic, Size
 
 _values: ContextVar[Mapping[sympy.Expr, Size]] = ContextVar("tvm_ext_torch_symbols")
@@ -121,6 +122,10 @@ def _size(expr: sympy.Expr) -> Size:
         return int(expr)
     if expr in _values.get({}):
         return sizes.latest(_values.get()[expr])
+    if type(expr).__name__ == "TruncToInt":  # As `interpolate` scales a size.
+        factor, real = expr.args[0].as_coeff_Mul()
+        if type(real).__name__ == "ToFloat" and factor > 0:
+            return scaled(_WHO, "float64", _size(real.args[0]), float(factor))
     if type(expr).__name__ not in _FUNCTIONS:
         raise NotStatic
     return functools.reduce(_FUNCTIONS[type(expr).__name__], map(_size, expr.args))

@@ -55,7 +55,9 @@ def compacted(mod: tvm.IRModule) -> tvm.IRModule:
     compact = s_tir.transform.CompactBufferAllocation(is_strict=False)
     func = compact(tvm.IRModule({"main": func.with_body(body)}))["main"]
     buffers = (each for block in find(func.body, s_tir.SBlock) for each in block.alloc_buffers)
-    lengths = [x.value for it in buffers for size in it.ty.shape for x in find(size, tirx.IntImm)]
+    # The formula of a scaled size has large numbers of its own.
+    shapes = [size for it in buffers for size in it.ty.shape if "float32" not in str(size)]
+    lengths = [x.value for size in shapes for x in find(size, tirx.IntImm)]
     marks = (x for x in find(func.body, tirx.IntImm) if abs(abs(x.value) - hints.ENDLESS) < 64)
     if max(lengths, default=0) >= hints.ENDLESS or list(marks):
         raise NotStatic("TVM finds no bound for a kernel's scratch memory")

@@ -8,16 +8,17 @@ from tvm import relax
 
 from tvm_ext.frontends import limits
 from tvm_ext.frontends.onnx.ops.node import Converter, Node
-from tvm_ext.ops.array import Size, site
+from tvm_ext.ops import size_tensors
+from tvm_ext.ops.array import Array, Size, site
 from tvm_ext.ops.resize import resize as emit_resize
+from tvm_ext.ops.resize_requests import Request, at_run_time
+from tvm_ext.ops.resize_taps import INWARDS
 from tvm_ext.ops.tensors import NotStatic, dims, static
 from tvm_ext.support.errors import Error
-from tvm_ext.support.size_rules import require_at_least
+from tvm_ext.support.size_scaling import scaled
 from tvm_ext.support.sizes import Open, is_open, typical
 from tvm_ext.workloads import Resize
 
-#: The largest denominator of a scale along an open axis.
-_FINEST_SCALE = 64
 _COORDINATE_MODES = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -35,24 +36,9 @@ def resize(node: Node) -> relax.Expr:
     rank = len(dims(node.data))
     axes = [range(rank)[axis] for axis in node.attr("axes", range(rank))]
     coordinate_mode = node.choice("coordinate_transformation_mode", *_COORDINATE_MODES)
-    cropping = coordinate_mode == "tf_crop_and_resize"
-    try:
-        scales, sizes = node.constant(2), node.constant(3)
-        roi = _roi(node, axes) if cropping else ()
-    except NotStatic:
-        # TVM's converter is right for plain sizes, which a symbolic shape computes.
-        if isinstance(node.input(3), relax.ShapeExpr) and _is_plain(node):
-            raise
-        raise _not_constant() from None
-    if scales is not None and sizes is None:
-        geometry = _by_scales(node, axes, scales)
-    elif sizes is not None and scales is None:
-        geometry = _by_sizes(node, axes, sizes)
-    else:
-        raise Error("it must have either scales or sizes.")
     mode = node.choice("mode", "nearest", "linear", "cubic")
-    workload = replace(
-        geometry,
+    manner = Resize(
+        *((), (), ()),
         mode=mode,
         coordinate_mode=coordinate_mode,
         nearest_mode=node.choice(
@@ -61,23 +47,63 @@ def resize(node: Node) -> relax.Expr:
         cubic_a=node.attr("cubic_coeff_a", -0.75),
         antialias=bool(node.attr("antialias")) and mode != "nearest",
         exclude_outside=bool(node.attr("exclude_outside")),
-        roi=roi,
         extrapolation_value=node.attr("extrapolation_value", 0.0),
+    )
+    cropping = coordinate_mode == "tf_crop_and_resize"
+    try:
+        scales, sizes = node.constant(2), node.constant(3)
+        if (
+            sizes is not None
+            and _policy(node) != "stretch"
+            and is_open([dims(node.data)[at] for at in axes] + sizes.tolist())
+        ):
+            raise NotStatic  # No formula says which side decides.
+        roi = _roi(node, axes) if cropping else ()
+    except NotStatic:
+        # TVM's converter is right for plain sizes, which a symbolic shape computes.
+        if isinstance(node.input(3), relax.ShapeExpr) and _is_plain(node):
+            raise
+        wanted = list(filter(None, (_given(node, 2), _given(node, 3))))
+        if len(wanted) != 1:
+            raise _neither() from None
+        request = Request(axes, wanted[0], _policy(node), _given(node, 1) if cropping else None)
+        return at_run_time(node.array(), manner, request).expr
+    if scales is not None and sizes is None:
+        geometry = _by_scales(node, axes, scales)
+    elif sizes is not None and scales is None:
+        geometry = _by_sizes(node, axes, sizes)
+    else:
+        raise _neither()
+    workload = replace(
+        manner, shape=geometry.shape, out_shape=geometry.out_shape, scales=geometry.scales, roi=roi
     )
     return emit_resize(node.builder, node.data, workload)
 
 
+def _given(node: Node, number: int) -> Array | None:
+    """An input, unless it is omitted or empty."""
+    value = size_tensors.computed(node.input(number))
+    return None if value is None or Array(value).is_empty else Array(value)
+
+
+def _policy(node: Node) -> str:
+    return node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+
+
 def upsample(node: Node) -> relax.Expr:
     """Upsample, and the Resize of opset 10 that only renamed it."""
+    is_nearest = node.choice("mode", "nearest", "linear", "bilinear") == "nearest"
     try:
         scales = node.attr("scales", node.constant(1))
     except NotStatic:
-        raise _not_constant() from None
+        manner = Resize((), (), (), "nearest" if is_nearest else "linear", "asymmetric", INWARDS)
+        request = Request(range(node.array().rank), node.array(1))
+        return at_run_time(node.array(), manner, request).expr
     if scales is None:
         scales = [1, 1, node.attr("height_scale"), node.attr("width_scale")]
     whole = _by_scales(node, list(range(len(dims(node.data)))), np.array(scales, np.float32))
     whole = replace(whole, coordinate_mode="asymmetric", nearest_mode="floor")
-    if node.choice("mode", "nearest", "linear", "bilinear") != "nearest":
+    if not is_nearest:
         return emit_resize(node.builder, node.data, replace(whole, mode="linear"))
     # These opsets round down along an axis that grows, and up along one that shrinks.
     sides = zip(whole.shape, whole.out_shape, whole.scales, strict=True)
@@ -98,7 +124,8 @@ def _by_scales(node: Node, axes: list[int], given: np.ndarray) -> Resize:
         if node.opset >= 11 and _is_plain(node) and (given % 1 == 0).all():
             raise NotStatic
         raise Error("it resizes an axis of symbolic size.", "Give static input shapes.")
-    sizes = {axis: _scaled(shape[axis], scale) for axis, scale in scales.items() if scale != 1}
+    what = site.get().node
+    sizes = {at: scaled(what, "float32", shape[at], by) for at, by in scales.items() if by != 1}
     return _geometry(shape, sizes, scales)
 
 
@@ -106,28 +133,11 @@ def _is_unnamed(size: Size) -> bool:
     return not isinstance(size, int | Open)
 
 
-def _scaled(size: Size, scale: float) -> Size:
-    """The product is rounded to float32 first, so that 10 x 0.7 is 7."""
-    if not isinstance(size, Open):
-        return int(np.float32(scale) * np.float32(size))
-    above, below = scale.as_integer_ratio()
-    if below > _FINEST_SCALE:
-        raise Error(
-            f"it scales the open size {size} by {scale:g}, which float32 does not hold exactly.",
-            "Resize to sizes instead of by scales, or give a number in place of the name.",
-        )
-    require_at_least(site.get().node, 2**24 // above, size)  # Then nothing is rounded.
-    return size * above // below
-
-
 def _by_sizes(node: Node, axes: list[int], given: np.ndarray) -> Resize:
     if given.shape != (len(axes),):
         raise Error(f"it needs {len(axes)} sizes, not {given.tolist()}.")
     shape = dims(node.data)
-    if (
-        is_open((shape, given.tolist()))
-        and node.attr("keep_aspect_ratio_policy", "stretch") == "stretch"
-    ):
+    if is_open((shape, given.tolist())) and _policy(node) == "stretch":
         return _geometry(
             shape, dict(zip(axes, given.tolist(), strict=True)), dict.fromkeys(axes, 0)
         )
@@ -136,8 +146,7 @@ def _by_sizes(node: Node, axes: list[int], given: np.ndarray) -> Resize:
     old = dict(zip(axes, static([shape[axis] for axis in axes]), strict=True))
     sizes = dict(zip(axes, given.tolist(), strict=True))
     scales = {axis: sizes[axis] / old[axis] for axis in axes}
-    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    if policy != "stretch":
+    if (policy := _policy(node)) != "stretch":
         common = (min if policy == "not_larger" else max)(scales.values())
         scales = dict.fromkeys(axes, common)
         sizes = {
@@ -163,7 +172,7 @@ def _roi(node: Node, axes: list[int]) -> tuple[tuple[float, float], ...]:
         raise Error(f"its roi needs {2 * len(axes)} values, not {len(given)}.")
     spans = {axis: (given[at], given[len(axes) + at]) for at, axis in enumerate(axes)}
     shape = dims(node.data)
-    if any(span != (0, 1) and not isinstance(shape[axis], int) for axis, span in spans.items()):
+    if any(span != (0, 1) and _is_unnamed(shape[axis]) for axis, span in spans.items()):
         raise Error("it crops an axis of symbolic size.", "Give static input shapes.")
     return tuple(spans.get(axis, (0.0, 1.0)) for axis in range(len(shape)))
 
@@ -177,11 +186,8 @@ def _is_plain(node: Node) -> bool:
     )
 
 
-def _not_constant() -> Error:
-    return Error(
-        "its scales, sizes or roi are known only at run time.",
-        "Export the model with them as constants, and give static input shapes.",
-    )
+def _neither() -> Error:
+    return Error("it must have either scales or sizes.")
 
 
 CONVERTERS: dict[str, Converter] = {"Resize": resize, "Upsample": upsample}

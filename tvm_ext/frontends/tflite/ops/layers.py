@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import tflite
 from tvm import relax
@@ -11,10 +12,11 @@ from tvm_ext.frontends.tflite.ops.operator import Converter, Operator, activated
 from tvm_ext.ops import fourier, padding, tensors
 from tvm_ext.ops.array import Array
 from tvm_ext.ops.resize import resize
+from tvm_ext.ops.resize_requests import Request, at_run_time
 from tvm_ext.ops.size_tensors import Sizes
 from tvm_ext.ops.tensors import cast, const, dims, dtype_of, named, static, value_of
 from tvm_ext.support.errors import Error
-from tvm_ext.support.sizes import typical
+from tvm_ext.support.sizes import NotStatic, typical
 from tvm_ext.workloads import Resize
 
 
@@ -22,23 +24,26 @@ def _resize(
     kind: type[tflite.ResizeBilinearOptions | tflite.ResizeNearestNeighborOptions], mode: str
 ) -> Converter:
     def convert(op: Operator) -> relax.Expr:
-        options, shape = op.options(kind), named(dims(op.data))
+        options = op.options(kind)
         corners = options is not None and options.AlignCorners()
         centres = options is not None and options.HalfPixelCenters()
         if corners and centres:
             raise Error("it sets both align_corners and half_pixel_centers.")
-        out_shape = (shape[0], *op.constant(1).ravel().tolist(), shape[3])
-        limits.check_tensor("its result", typical(out_shape))
         centred = "tf_half_pixel_for_nn" if mode == "nearest" else "half_pixel"
-        workload = Resize(
-            shape,
-            out_shape,
-            (0.0,) * 4,
+        manner = Resize(
+            *((), (), ()),
             mode,
             "align_corners" if corners else centred if centres else "asymmetric",
             "round_prefer_ceil" if corners else "floor",
             by_reciprocal=True,
         )
+        try:
+            shape = named(dims(op.data))
+            out_shape = (shape[0], *op.constant(1).ravel().tolist(), shape[3])
+        except NotStatic:
+            return at_run_time(op.array(), manner, Request((1, 2), op.array(1).reshape(2))).expr
+        limits.check_tensor("its result", typical(out_shape))
+        workload = replace(manner, shape=shape, out_shape=out_shape, scales=(0.0,) * 4)
         return resize(op.builder, op.data, workload)
 
     return convert

@@ -13,9 +13,10 @@ from tvm import relax
 
 from tvm_ext.frontends.tflite.ops.operator import Converter, Operator, activated
 from tvm_ext.ops import size_tensors
-from tvm_ext.ops.array import Array, concat, stack
+from tvm_ext.ops.array import Array, concat, site, stack
 from tvm_ext.ops.size_tensors import Sizes
 from tvm_ext.ops.tensors import NotStatic, dims, named
+from tvm_ext.support.size_rules import require_equal
 
 #: The input that each of these operators takes as `Sizes`. Others get a tensor of them.
 TAKEN_AT = {
@@ -31,13 +32,14 @@ def evaluate(name: str, op: Operator) -> Sizes | relax.Expr | None:
     if name == "SHAPE":
         shape = op.data.array.shape if isinstance(op.data, Sizes) else named(dims(op.data))
         return size_tensors.of(shape, op.dtype())
-    if name not in _RULES or not any(isinstance(each, Sizes) for each in op.inputs):
+    # Fixed sizes that were taken from an open shape go on being worked out here.
+    if name not in _RULES or op.dtype() not in ("int32", "int64"):
         return None
     try:
         result = _RULES[name](op, *map(size_tensors.elements, op.inputs))
     except NotStatic:
         return None
-    return size_tensors.of(result, op.dtype()) if op.dtype() in ("int32", "int64") else None
+    return size_tensors.of(result, op.dtype())
 
 
 def _arithmetic(kind: type, function: Callable[..., object]) -> Callable[..., object]:
@@ -117,6 +119,12 @@ def _split(op: Operator) -> list[Array]:
     return x.split(axis, [x.shape[axis] // count] * count)
 
 
+def _unpack(op: Operator) -> list[Array]:
+    axis = op.options(tflite.UnpackOptions).Axis()
+    require_equal(site.get().node, op.array().shape[axis], op.proto.OutputsLength())
+    return [op.array().select(axis, at) for at in range(op.proto.OutputsLength())]
+
+
 CONVERTERS: dict[str, Converter] = {
     "BROADCAST_TO": lambda op: op.array().broadcast_to(op.constant(1).tolist()),
     "CONCATENATION": _concatenation,
@@ -126,4 +134,5 @@ CONVERTERS: dict[str, Converter] = {
     "SPACE_TO_DEPTH": _space_to_depth,
     "SPLIT": _split,
     "TRANSPOSE": lambda op: op.array().transpose(*op.constant(1).tolist()),
+    "UNPACK": _unpack,
 }

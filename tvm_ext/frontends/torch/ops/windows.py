@@ -18,6 +18,7 @@ from tvm_ext.ops.tensors import NotStatic, named, static
 from tvm_ext.ops.window import Sizes, Window
 from tvm_ext.support.errors import Error
 from tvm_ext.support.size_rules import require_at_least
+from tvm_ext.support.size_scaling import scaled
 from tvm_ext.support.sizes import Open, is_open, typical
 from tvm_ext.workloads import Resize
 
@@ -34,7 +35,6 @@ class _Fields(TypedDict, total=False):
 
 
 #: The largest denominator of a factor along an open axis.
-_FINEST_FACTOR = 64
 # Each of `interpolate`'s operators, with the fields of its resize.
 _NEAREST: _Fields = {"coordinate_mode": "asymmetric", "nearest_mode": "floor"}
 _EXACT: _Fields = {"coordinate_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
@@ -89,10 +89,7 @@ def interpolate(
 
 
 def _scaled(size: int, factor: float | None) -> int:
-    above, below = cast(float, factor).as_integer_ratio()
-    if is_open(size) and below > _FINEST_FACTOR:
-        raise NotStatic
-    return size * above // below if is_open(size) else math.floor(size * cast(float, factor))
+    return scaled(site.get().node, "float64", size, cast(float, factor))
 
 
 def _scale(fields: _Fields, old: int, new: int, factor: float | None, corners: bool) -> float:
