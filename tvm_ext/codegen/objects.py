@@ -13,6 +13,7 @@ from tvm.ir.transform import Pass, PassContext
 from tvm.target import Target
 
 from tvm_ext import targets
+from tvm_ext.codegen import shares
 from tvm_ext.hardware import probe
 from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.hardware.systems import System
@@ -24,6 +25,8 @@ from tvm_ext.support.versions import SUPPORTED
 _PLAIN_C = 3
 #: The name of the TIR pipeline for such functions.
 PIPELINE = __name__
+#: Raise it when that pipeline changes, so that the cache does not answer with older code.
+_REVISION = 2
 _READ_ONLY = {
     System.WINDOWS: '.section .rdata,"dr"',
     System.MACOS: ".section __TEXT,__const",
@@ -74,7 +77,7 @@ def _name_the_device(
 
 def _pipeline() -> tuple[Pass, ...]:
     lowering, *finishing = tirx.get_tir_pipeline("default")
-    return tvm.transform.Sequential([lowering, _name_the_device]), *finishing
+    return tvm.transform.Sequential([lowering, _name_the_device, shares.even_out]), *finishing
 
 
 tirx.register_tir_pipeline(PIPELINE, _pipeline)
@@ -82,7 +85,7 @@ tirx.register_tir_pipeline(PIPELINE, _pipeline)
 
 def symbol(func: tirx.PrimFunc, target: Target) -> str:
     """A name that only the same code, for the same target and compiler, has."""
-    context = json.dumps([targets.as_json(target), SUPPORTED], sort_keys=True)
+    context = json.dumps([targets.as_json(target), SUPPORTED, _REVISION], sort_keys=True)
     text = context + tvm.ir.save_json(func.without_attr("global_symbol"))
     return f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 

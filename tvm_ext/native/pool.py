@@ -12,6 +12,8 @@ from tvm_ext.support.errors import Error
 #: The symbol under which a saved model carries the pool, for a machine that has no compiler.
 #: Rename it if a function of pool.h changes.
 EMBEDDED = "tvm_ext_pool_1"
+#: As in pool.h.
+SHARES_PER_THREAD = 4
 
 
 @functools.cache

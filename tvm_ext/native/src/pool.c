@@ -1,8 +1,9 @@
 /* The threads that run the parallel loops of every model in a process. It is C and C++ alike.
  *
- * A caller offers one share of a loop to each free worker and runs the first share itself. It then
- * takes back the offers that nobody has picked up, so a worker that is asleep or descheduled holds
- * nothing up. Callers that overlap divide the threads among them.
+ * A caller gives itself and each free worker a stretch of a loop's shares: the same from loop to
+ * loop, so that a thread finds what it wrote in its own cache. Whoever finishes takes shares from
+ * the ends of the others' stretches, so a little core or a sleeping worker holds nothing up.
+ * Callers that overlap divide the threads among them.
  */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -22,7 +23,7 @@
 #include <sys/syscall.h>
 #endif
 
-enum { FREE, RESERVED, OFFERED, RUNNING, DONE };
+enum { IDLE, OFFERED, RUNNING };
 enum { MOST_THREADS = 1024 };
 
 /* A worker stays awake this long, which bridges a model's serial layers and back-to-back runs. */
@@ -32,17 +33,28 @@ static const int64_t POLITE_NS = 5000;
 /* About what it costs to sleep and be woken. */
 static const int64_t WAKE_NS = 50000;
 
-/* Neighbouring cache lines are fetched in pairs. */
+/* A stretch of shares is its first, plus its end times this. */
+enum { END = 1 << 14 };
+
+/* What a worker waits on, and what others take shares from, are in different pairs of lines:
+ * neighbouring cache lines are fetched together. */
 typedef struct __attribute__((aligned(128))) {
   int state, sleepers;
-  int share, status;
+  int stretch __attribute__((aligned(128)));
+  int place;
   TvmExtShare run;
   void* data;
   TvmExtLoop loop;
+  struct Launch* launch;
 } Worker;
 
+typedef struct Launch {
+  int count, status, failed;
+  Worker* members[MOST_THREADS];
+} Launch;
+
 static Worker workers[MOST_THREADS - 1];
-static __attribute__((aligned(128))) int threads, callers, started;
+static __attribute__((aligned(128))) int threads, callers, started, enlisted[MOST_THREADS];
 
 #define LOAD(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
 #define STORE(place, value) __atomic_store_n(place, value, __ATOMIC_SEQ_CST)
@@ -90,11 +102,6 @@ static void wake(int* place) {
 }
 #endif
 
-static void announce(Worker* worker, int state) {
-  STORE(&worker->state, state);
-  if (LOAD(&worker->sleepers)) wake(&worker->state);
-}
-
 /* Spins, yields and finally sleeps. After a sleep the state may be any. */
 static void await(Worker* worker, int wanted, int64_t yield_at, int64_t sleep_at) {
   for (int turn = 1, seen; (seen = LOAD(&worker->state)) != wanted; ++turn) {
@@ -111,52 +118,90 @@ static void await(Worker* worker, int wanted, int64_t yield_at, int64_t sleep_at
   }
 }
 
+/* The next share from the front of a stretch, or from its back; or -1. */
+static int take(Worker* owner, bool from_back) {
+  for (int seen; seen = LOAD(&owner->stretch), seen % END < seen / END;) {
+    if (change(&owner->stretch, seen, from_back ? seen - END : seen + 1)) {
+      return from_back ? seen / END - 1 : seen % END;
+    }
+  }
+  return -1;
+}
+
+/* Runs a member's own shares, and then those that the others have not begun. */
+static void take_part(Worker* self) {
+  Launch* launch = self->launch;
+  TvmExtLoop loop = self->loop;
+  for (int turn = 0; turn < launch->count; ++turn) {
+    Worker* owner = turn ? launch->members[(self->place + turn) % launch->count] : self;
+    for (int share; (share = take(owner, turn > 0)) >= 0;) {
+      int status = self->run(share, &loop, self->data);
+      if (status) STORE(&launch->status, status), STORE(&launch->failed, share);
+    }
+  }
+}
+
 static void* work(void* argument) {
   Worker* worker = (Worker*)argument;
   for (;;) {
     int64_t time = now();
     await(worker, OFFERED, time + POLITE_NS, time + AWAKE_NS);
     if (!change(&worker->state, OFFERED, RUNNING)) continue;
-    worker->status = worker->run(worker->share, &worker->loop, worker->data);
-    announce(worker, DONE);
+    take_part(worker);
+    STORE(&worker->state, IDLE);
+    if (LOAD(&worker->sleepers)) wake(&worker->state);
   }
   return NULL;
 }
 
-int tvm_ext_pool_launch(TvmExtShare run, void* data, int shares) {
-  int size = LOAD(&threads), wanted = size / ADD(&callers, 1) - 1, count = 0;
-  Worker* helpers[MOST_THREADS];
-  if (shares > 0 && wanted >= shares) wanted = shares - 1;
-  for (int at = 0; at < size - 1 && count < wanted; ++at) {
-    if (change(&workers[at].state, FREE, RESERVED)) helpers[count++] = &workers[at];
+/* Makes up to `wanted` of the first `size` workers members. No worker's own line is touched. */
+static void enlist(Launch* launch, int size, int wanted) {
+  for (int at = 0; at < size && launch->count <= wanted; ++at) {
+    if (change(&enlisted[at], 0, 1)) launch->members[launch->count++] = &workers[at];
   }
-  TvmExtLoop loop = {NULL, count + 1};
+}
+
+int tvm_ext_pool_launch(TvmExtShare run, void* data, int shares) {
+  int size = LOAD(&threads), wanted = size / ADD(&callers, 1) - 1;
+  if (shares > 0 && wanted >= shares) wanted = shares - 1;
+  Worker self;
+  Launch launch;
+  launch.members[0] = &self, launch.count = 1, launch.status = 0;
+  enlist(&launch, size - 1, wanted);
+  int count = launch.count, each = shares > 0 || count == 1 ? 1 : TVM_EXT_SHARES_PER_THREAD;
+  TvmExtLoop loop = {NULL, count * each};
+
+  /* Each of these loops touches a line of every worker. Without a fence in it, its misses overlap.
+   * All stretches are set before any offer, since a worker may take from any. */
   for (int at = 0; at < count; ++at) {
-    Worker* helper = helpers[at];
-    helper->run = run, helper->data = data, helper->loop = loop, helper->share = at + 1;
-    announce(helper, OFFERED);
+    Worker* member = launch.members[at];
+    member->run = run, member->data = data, member->loop = loop, member->launch = &launch;
+    member->place = at;
+    __atomic_store_n(&member->stretch, at * each + (at + 1) * each * END, __ATOMIC_RELAXED);
+  }
+  for (int at = 1; at < count; ++at) {
+    __atomic_store_n(&launch.members[at]->state, OFFERED, __ATOMIC_RELEASE);
+  }
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+  for (int at = 1; at < count; ++at) {
+    if (LOAD(&launch.members[at]->sleepers)) wake(&launch.members[at]->state);
   }
 
   int64_t start = now();
-  int status = run(0, &loop, data);
-  int64_t patience = now() - start + WAKE_NS;
-  for (int at = 0; at < count; ++at) {
-    if (!change(&helpers[at]->state, OFFERED, FREE)) continue;
-    helpers[at] = NULL;
-    if (!status) status = run(at + 1, &loop, data);
-  }
+  take_part(&self);
   /* A helper that is this late has lost its core. Sleeping hands it ours. */
-  int64_t late = now() + patience;
-  for (int at = 0; at < count; ++at) {
-    Worker* helper = helpers[at];
-    if (!helper) continue;
-    while (LOAD(&helper->state) != DONE) await(helper, DONE, late, late);
-    /* A kernel leaves its error with the thread that ran it, so fail again here. */
-    if (helper->status && !status) status = run(at + 1, &loop, data) | helper->status;
-    STORE(&helper->state, FREE);
+  int64_t end = now(), late = 2 * end - start + WAKE_NS;
+  for (int at = 1; at < count; ++at) {
+    Worker* helper = launch.members[at];
+    change(&helper->state, OFFERED, IDLE);
+    while (LOAD(&helper->state) != IDLE) await(helper, IDLE, late, late);
+  }
+  for (int at = 1; at < count; ++at) {
+    __atomic_store_n(&enlisted[launch.members[at] - workers], 0, __ATOMIC_RELEASE);
   }
   ADD(&callers, -1);
-  return status;
+  /* A kernel leaves its error with the thread that ran it, so fail again here. */
+  return launch.status ? run(launch.failed, &loop, data) | launch.status : 0;
 }
 
 typedef struct {
@@ -185,6 +230,7 @@ static void watch_forks(void) {}
 /* A forked child has none of the other threads. */
 static void forget(void) {
   if (started) memset(workers, 0, sizeof(Worker) * (started - 1));
+  memset(enlisted, 0, sizeof enlisted);
   threads = callers = started = 0;
 }
 

@@ -15,6 +15,9 @@ typedef struct {
   int32_t shares;
 } TvmExtLoop;
 
+/* Into how many shares a loop is cut for each thread, unless the caller says. */
+enum { TVM_EXT_SHARES_PER_THREAD = 4 };
+
 typedef int (*TvmExtShare)(int share, TvmExtLoop* loop, void* data);
 
 /* Takes the place of TVMBackendParallelLaunch. `shares` is the most to cut the loop into, or 0. */
