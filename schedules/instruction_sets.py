@@ -1,6 +1,7 @@
 """Chooses a microkernel from a CPU's description."""
 
 import functools
+from dataclasses import replace
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.schedules import portable_dots
@@ -20,7 +21,9 @@ _BY_ARCH = {"aarch64": arm, "armv7": arm, "thumbv7em": cortex_m, "wasm32": wasm}
 def microkernel(cpu: Cpu, types: ElementTypes = FLOAT32) -> Microkernel:
     """The best that `cpu` has for `types`."""
     offered = _BY_ARCH.get(cpu.arch, x86).offered(cpu)
-    return next(each for each in offered if each.types == types)
+    found = next(each for each in offered if each.types == types)
+    known = cpu.slots_per_vector(cpu.memory_bandwidth)
+    return replace(found, memory_cost=known) if known else found
 
 
 @functools.lru_cache(maxsize=256)

@@ -22,7 +22,9 @@ _AMOUNTS: dict[str, tuple[dict[str, int], int, int]] = {
     "l1": (_BYTES, 4 * KIB, 4 * KIB * KIB),
     "l2": (_BYTES, 16 * KIB, 256 * KIB * KIB),
 }
-_KEYS = (*_AMOUNTS, "arch", "mcpu", "features", "name", "format")
+#: Those that may be, each a number for one core and one cycle.
+_RATES = {"fma_ports": 8, "l3_bandwidth": 256, "memory_bandwidth": 256}
+_KEYS = (*_AMOUNTS, *_RATES, "arch", "mcpu", "features", "name", "format")
 _X86_BY_BITS = {128: "x86-64", 256: "x86-64-v3", 512: "x86-64-v4"}
 
 
@@ -68,7 +70,8 @@ def _describe(table: dict[str, str]) -> Cpu:
         )
     mcpu = table.get("mcpu", mcpus[bits])
     features = _features(table.get("features", ""), FEATURES.get(arch, {}))
-    return Cpu(table["name"], arch, mcpu, cores, bits // 32, registers, l1, l2, features)
+    rates = (_amount(key, table[key]) if key in table else 0 for key in _RATES)
+    return Cpu(table["name"], arch, mcpu, cores, bits // 32, registers, l1, l2, features, *rates)
 
 
 def _features(written: str, known: dict[str, str]) -> tuple[str, ...]:
@@ -82,7 +85,7 @@ def _features(written: str, known: dict[str, str]) -> tuple[str, ...]:
 
 def _amount(key: str, written: str) -> int:
     """A whole number, written bare or with one of the key's units."""
-    units, least, most = _AMOUNTS[key]
+    units, least, most = _AMOUNTS.get(key) or ({}, 1, _RATES[key])
     parts = re.fullmatch(r"(\d+(?:\.\d+)?)[\s-]*([A-Za-z]*)", written)
     number, unit = (float(parts[1]), parts[2]) if parts else (0.0, "")
     if unit and unit.lower() not in units:

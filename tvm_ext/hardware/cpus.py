@@ -15,6 +15,13 @@ ARCHITECTURES = {
     "thumbv7em": ("thumbv7em-none-eabihf", "cortex-m4"),
     "wasm32": ("wasm32-unknown-unknown", "generic"),
 }
+#: Intel's server cores reach both the last cache and memory over a mesh, and no faster than their
+#: few outstanding misses allow. Measured on an Emerald Rapids.
+_MESHED = (
+    *("skylake-avx512", "cascadelake", "cooperlake", "icelake-server"),
+    *("sapphirerapids", "emeraldrapids", "graniterapids"),
+)
+_MESH_BYTES_PER_CYCLE = 5
 #: The extensions that integer and float16 kernels choose by: LLVM's names, and /proc/cpuinfo's.
 FEATURES = {
     "x86_64": {
@@ -41,6 +48,10 @@ class Cpu:
     l2: int
     #: Of `FEATURES`. A record applies to a CPU whether or not its description lists them.
     features: tuple[str, ...] = field(default=(), metadata={"keyed": False})
+    #: Vector FMAs, and the bytes that one core can read beyond its L2, in a cycle. 0 is unknown.
+    fma_ports: int = field(default=0, metadata={"keyed": False})
+    l3_bandwidth: int = field(default=0, metadata={"keyed": False})
+    memory_bandwidth: int = field(default=0, metadata={"keyed": False})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "features", tuple(sorted(self.features)))
@@ -49,6 +60,11 @@ class Cpu:
     def vector_bytes(self) -> int:
         """The size of one vector register."""
         return self.lanes * FLOAT_BYTES
+
+    def slots_per_vector(self, bandwidth: int) -> float | None:
+        """The FMAs that could issue while one vector comes at one of its bandwidths, if known."""
+        known = bandwidth or _MESH_BYTES_PER_CYCLE * (self.mcpu in _MESHED)
+        return self.vector_bytes / known * (self.fma_ports or 2) if known else None
 
     @property
     def is_arm(self) -> bool:
