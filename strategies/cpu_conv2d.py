@@ -15,8 +15,9 @@ from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
 from tvm_ext.schedules.cpu import conv2d_transposed as transposed
 from tvm_ext.schedules.cpu import conv2d_widened as widened
 from tvm_ext.schedules.cpu import direct_tiling, padding
+from tvm_ext.schedules.cpu.conv2d_phases import ByPhases
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
-from tvm_ext.schedules.winograd import Transform
+from tvm_ext.schedules.winograd import Strided, Transform
 from tvm_ext.strategies import tolerances
 from tvm_ext.strategies.half_storage import also_in_halves
 from tvm_ext.workloads import Chain, Conv2D, GatedConv2D
@@ -25,9 +26,16 @@ from tvm_ext.workloads.epilogue import ALL_STEPS
 #: Up to this many channels an input is an image, which blocking would mostly fill with padding.
 _IMAGE_CHANNELS = 4
 
-_WINOGRADS = {
-    f"conv2d.winograd_f{outputs}x{taps}": Winograd(Transform(outputs, taps))
-    for outputs, taps in ((2, 3), (4, 3), (6, 3), (2, 5), (4, 5))
+_WINOGRADS: dict[str, Winograd | ByPhases] = {
+    **{
+        f"conv2d.winograd_f{outputs}x{taps}": Winograd(Transform(outputs, taps))
+        for outputs, taps in ((2, 3), (4, 3), (6, 3), (2, 5), (4, 5), (2, 7))
+    },
+    **{f"conv2d.winograd_f{outputs}x3s2": Winograd(Strided(outputs)) for outputs in (3, 4)},
+    **{
+        f"conv2d.winograd_phases_f{outputs}x{taps}": ByPhases(Winograd(Transform(outputs, taps)))
+        for outputs, taps in ((6, 3), (5, 4))
+    },
 }
 
 
@@ -69,12 +77,15 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         fastest = _fastest_winograd(cpu, conv)
         for name, winograd in _WINOGRADS.items():
             if winograd.applies(conv):
-                plevel = 13 if name == fastest else 5
+                is_first = isinstance(winograd, ByPhases)
+                plevel = (15 if is_first else 13) if name == fastest else 5
                 add(
                     winograd.compute,
                     winograd.schedule,
                     name,
                     plevel,
+                    layout=PLAIN if is_first else BLOCKED,
+                    out_layout=BLOCKED,
                     pack=winograd.pack,
                     tolerance=tolerances.WINOGRAD,
                 )
@@ -85,7 +96,7 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
 def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
     """The transform that the cost model prefers, if it prefers one to the direct algorithm."""
     costs: dict[str | None, float] = {
-        name: winograd.ranked(cpu, conv)[0][0]
+        name: winograd.least_cost(cpu, conv)
         for name, winograd in _WINOGRADS.items()
         if winograd.applies(conv)
     }

@@ -22,7 +22,7 @@ from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
 from tvm_ext.schedules.cpu import direct_tiling, loops, padding, planning, tiles
 from tvm_ext.schedules.cpu.direct_tiling import DirectTiling
-from tvm_ext.schedules.cpu.tiles import FAR_COST, ceil_div
+from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support.sizes import is_open, typical
@@ -101,7 +101,7 @@ def _traffic(cpu: Cpu, conv: Conv2D) -> float:
         return vectors * 3 * microkernel(cpu).memory_cost
     # Even a small tensor reuses memory whose cache lines other cores still hold.
     near = vectors * cpu.vector_bytes <= cpu.l2 / 4
-    return vectors * FAR_COST * (1 if near else 2) + _LAUNCH_COST
+    return vectors * tiles.far_cost(cpu) * (1 if near else 2) + _LAUNCH_COST
 
 
 def _cost(cpu: Cpu, links: Links, band_rows: int) -> float:
@@ -120,11 +120,11 @@ def _cost(cpu: Cpu, links: Links, band_rows: int) -> float:
     inputs = halo_rows * middle.shape[3] * ceil_div(expand.in_channels, cpu.lanes) if expand else 0
     weights = sum(math.prod(each.weight_shape) for each in (expand, project) if each) / cpu.lanes
     if (scratch + inputs) * cpu.vector_bytes > cpu.l2 / 2:
-        band += 2 * FAR_COST * halo_rows * width * blocks
+        band += 2 * tiles.far_cost(cpu) * halo_rows * width * blocks
     elif scratch * cpu.vector_bytes > cpu.l1:
         band += halo_rows * width * blocks
     if weights * cpu.vector_bytes > cpu.l2 / 2:
-        band += weights * FAR_COST / 2
+        band += weights * tiles.far_cost(cpu) / 2
     # Without a projection, which needs every channel, the panels are tasks of their own.
     panels = 1 if project else blocks // panel
     work = loops.waves(batch * bands * panels, cpu) * band / panels
@@ -181,7 +181,10 @@ def choose(cfg: Config, chain: Chain) -> ChainTiling:
     links = _roles(cpu, chain)
 
     def tile(name: str, conv: Conv2D | None) -> Tile:
-        return Tile(*cfg.define_knob(name, _tiles(cpu, conv))) if conv else Tile(1, 1)
+        if not conv:
+            return Tile(1, 1)
+        blocks = ceil_div(conv.out_channels, cpu.lanes)
+        return tiles.define_tile(cfg, _tiles(cpu, conv), name=name, within=blocks)
 
     heights = tiles.divisors(typical(links.middle.out_shape[2]))
     return ChainTiling(

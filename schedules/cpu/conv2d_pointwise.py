@@ -57,12 +57,12 @@ def _ranked(cpu: Cpu, conv: Conv2D) -> list[tuple[int, DirectTiling]]:
 def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, DirectTiling]:
     """Define the knobs. Returns the convolution in rows of the chosen length, and its tiling."""
     ranked = _ranked(cfg.hardware, typical(conv))
-    tile = Tile(
-        *cfg.define_knob("tile", list(dict.fromkeys(tiling.tile for _, tiling in ranked))[:12])
-    )
-    length, tiling = next(entry for entry in ranked if entry[1].tile == tile)
-    length = cfg.define_knob("band_pixels", sorted({entry[0] for entry in ranked}), length)
     blocks = tiles.ceil_div(conv.out_channels, cfg.hardware.lanes)
+    likely = list(dict.fromkeys(tiling.tile for _, tiling in ranked))[:12]
+    tile = tiles.define_tile(cfg, likely, within=blocks // conv.groups if conv.groups > 1 else 0)
+    length, tiling = next((entry for entry in ranked if entry[1].tile == tile), ranked[0])
+    lengths = tiles.divisors(typical(math.prod(conv.out_shape[2:])))
+    length = cfg.define_shortlist("band_pixels", sorted({x[0] for x in ranked}), lengths, length)
     parts = direct_tiling.define_parts(cfg, blocks, tile, tiling.parts)
     prefetch = tiles.define_prefetch(
         cfg, microkernel(cfg.hardware), direct_tiling.pixels_per_weight(conv)

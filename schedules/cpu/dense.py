@@ -29,9 +29,7 @@ def choose(cfg: Config, dense: Dense) -> Tile:
     cpu = cfg.hardware
     # Each core needs a panel of its own.
     blocks = ceil_div(dense.out_channels, cpu.lanes * cpu.cores)
-    return Tile(
-        *cfg.define_knob("tile", tiles.candidates(microkernel(cpu), typical(_rows(dense)), blocks))
-    )
+    return tiles.define_tile(cfg, tiles.candidates(microkernel(cpu), typical(_rows(dense)), blocks))
 
 
 def pack(cfg: Config, dense: Dense, weight: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import loops, padding, planning, tiles
-from tvm_ext.schedules.cpu.tiles import FAR_COST, ceil_div
+from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.support.sizes import typical
@@ -72,18 +72,18 @@ def cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
         tiling.band_rows * depth * tiles.row_cost(microkernel(cpu), tiling.tile, width, blocks)
     )
 
-    band_bytes = _band_bytes(conv, tiling)
+    band_bytes, far = _band_bytes(conv, tiling), tiles.far_cost(cpu)
     band = band_bytes / cpu.vector_bytes
     # Each panel reads the band again, as does the first from a padded copy. The larger the band,
     # the more of it has left L2 by then.
     evicted = min(max(band_bytes / cpu.l2 - 1 / 3, 0), 1)
-    reread = 0.0 if band_bytes <= cpu.l1 / 2 else 0.25 + evicted * FAR_COST
+    reread = 0.0 if band_bytes <= cpu.l1 / 2 else 0.25 + evicted * far
     rereads = (panels - 1) / conv.groups + padding.is_needed(conv)
-    inputs = band * (FAR_COST / 2 + rereads * reread)
+    inputs = band * (far / 2 + rereads * reread)
     # The weights come from memory once, and again from the last cache if L2 cannot keep them.
     own_parts = ceil_div(tiling.parts, cpu.cores)
     stay = depth * blocks * cpu.vector_bytes <= cpu.l2 / 2
-    again = 0 if stay else (waves - own_parts) * depth * blocks * FAR_COST / 3
+    again = 0 if stay else (waves - own_parts) * depth * blocks * far / 3
     starts = _START_COST * (1 + panels + ceil_div(conv.in_channels, cpu.lanes) / 4)
     work = waves * (arithmetic + inputs + starts) + again
     return tiles.with_weights(microkernel(cpu), work, own_parts * depth * blocks)
@@ -123,8 +123,9 @@ def choose(cfg: Config, conv: Conv2D) -> DirectTiling:
     if "parts" in cfg.knobs:
         default = DirectTiling(cfg["tile"].val, cfg["band_rows"].val, cfg["parts"].val)
     else:
-        tile = cfg.define_knob("tile", tile_candidates(cpu, usual), best_tiling(cpu, conv).tile)
-        default = best_tiling(cpu, conv, (Tile(*tile),))
+        likely, best = tile_candidates(cpu, usual), best_tiling(cpu, conv).tile
+        group = out_blocks(cpu, conv) // conv.groups if conv.groups > 1 else 0
+        default = best_tiling(cpu, conv, (tiles.define_tile(cfg, likely, best, within=group),))
     rows = cfg.define_knob("band_rows", tiles.divisors(usual.out_shape[2]), default.band_rows)
     parts = define_parts(
         cfg, out_blocks(cpu, conv), default.tile, min(default.parts, 4 * cpu.cores)

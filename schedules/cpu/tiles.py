@@ -15,12 +15,16 @@ from tvm_ext.schedules.microkernel import Microkernel, Tile
 from tvm_ext.workloads.epilogue import Epilogue
 
 #: Wider tiles gain nothing: they only lengthen the code and the tails.
-_MAX_PIXELS = 16
-_MAX_BLOCKS = 8
-#: Reading a vector that is not in this core's L2, in FMA issue slots.
+_TILES = [Tile(pixels, blocks) for pixels in range(1, 17) for blocks in range(1, 9)]
+#: The usual `far_cost`, where the last cache is near the cores.
 FAR_COST = 6.0
 #: The part of the last cache that a layer can count on, as a multiple of L2.
 LAST_CACHE_IN_L2S = 6
+
+
+def far_cost(cpu: Cpu) -> float:
+    """Reading a vector that is not in this core's L2, in FMA issue slots."""
+    return cpu.slots_per_vector(cpu.l3_bandwidth) or FAR_COST
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -42,15 +46,24 @@ def largest_divisor(size: int, limit: float) -> int:
 @functools.lru_cache(maxsize=4096)
 def candidates(micro: Microkernel, pixels: int, blocks: int) -> tuple[Tile, ...]:
     """The tiles that fit the registers, for a row of `pixels` by `blocks`; the cheapest first."""
-    tiles = [
-        Tile(wide, deep)
-        for wide in range(1, min(pixels, _MAX_PIXELS) + 1)
-        for deep in range(1, min(blocks, _MAX_BLOCKS) + 1)
-        if micro.fits(Tile(wide, deep))
-    ]
-    tiles.sort(key=lambda tile: row_cost(micro, tile, pixels, blocks))
+    tiles = [each for each in _TILES if each.pixels <= pixels and each.blocks <= blocks]
+    tiles = sorted(
+        filter(micro.fits, tiles), key=lambda tile: row_cost(micro, tile, pixels, blocks)
+    )
     limit = 1.3 * row_cost(micro, tiles[0], pixels, blocks)
     return tuple(tile for tile in tiles[:12] if row_cost(micro, tile, pixels, blocks) <= limit)
+
+
+def define_tile(
+    cfg: Config,
+    likely: Sequence[Tile],
+    default: Tile | None = None,
+    name: str = "tile",
+    within: int = 0,
+) -> Tile:
+    """A knob for a tile. With `within`, a panel must divide that many blocks."""
+    possible = (each for each in _TILES if within % each.blocks == 0)
+    return cfg.define_shortlist(name, likely, possible, default)
 
 
 def row_cost(micro: Microkernel, tile: Tile, pixels: int, blocks: int) -> float:

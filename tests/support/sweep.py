@@ -116,6 +116,32 @@ def five_by_five(rng, lanes):
     return _dense_square(rng, lanes, 5)
 
 
+def lopsided(rng, lanes):
+    """One row or one column of taps."""
+    kernel = (1, 7)[:: rng.choice([1, -1])]
+    fields = {"kernel": kernel, "strides": (1, 1), "dilation": (1, 1)}
+    return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
+
+
+def halving(rng, lanes):
+    kernel, strides = rng.choice([*[((3, 3), (2, 2))] * 3, ((1, 3), (1, 2))])
+    fields = {"kernel": kernel, "strides": strides, "dilation": (1, 1)}
+    return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
+
+
+def stem(rng, lanes, taps=4):
+    """A first layer whose stride leaves it so many taps in each phase."""
+    strides = _pair(rng, 2, 2, 3, 4)
+    kernel = tuple(taps * step - rng.randrange(step) for step in strides)
+    shape = (rng.randint(1, 2), rng.randint(1, 3), rng.randint(12, 45), rng.randint(12, 70))
+    fields = {"shape": shape, "kernel": kernel, "strides": strides, "dilation": (1, 1)}
+    return _conv(rng, shape[1], _channels(rng, lanes), **fields)
+
+
+def short_stem(rng, lanes):
+    return stem(rng, lanes, 3)
+
+
 def depthwise(rng, lanes):
     channels = _channels(rng, lanes)
     return _conv(rng, channels, channels, groups=channels)
@@ -290,6 +316,7 @@ KINDS = [
     *(transposed, transposed_grouped, dense, relu, softmax, softmax_rows, pool, resize),
 ]
 CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS, ragged_groups]
+CPU_KINDS += [lopsided, halving, stem, short_stem]
 
 
 def draw(kind, lanes, seed):

@@ -1,6 +1,6 @@
 """The knobs of one implementation on one workload, and the values chosen for them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from tvm_ext.kernels import knobs
@@ -37,6 +37,21 @@ class Config:
         Without a `default`, the first candidate is the default.
         """
         return self._define(name, knobs.OTHER, candidates, default).val
+
+    def define_shortlist(
+        self,
+        name: str,
+        likely: Sequence[_Value],
+        possible: Iterable[_Value],
+        default: _Value | None = None,
+    ) -> _Value:
+        """`define_knob` for candidates that a cost model picked.
+
+        A record may hold any of `possible`, and so outlives a change of that model.
+        """
+        wanted = knobs.plain(self._chosen.get(name))
+        held = [x for x in possible if knobs.plain(x) == wanted] if name in self._chosen else []
+        return self.define_knob(name, list(dict.fromkeys([*likely, *held])), default)
 
     def define_split(
         self,

@@ -14,6 +14,8 @@ SKIP = "tvm_ext.skip"
 PREFETCH = "tvm_ext.prefetch"
 PREFETCH_HERE = "tvm_ext.prefetch_here"
 LOOK_AHEAD = "tvm_ext.look_ahead"
+FETCH = "tvm_ext.fetch"
+FETCH_HERE = "tvm_ext.fetch_here"
 
 LINE_BYTES = 64
 #: As the length of an axis of a stage that is placed within another: whatever that one reads.
@@ -63,6 +65,15 @@ def prefetch(sch: s_tir.Schedule, argument: int, piece_loop: LoopRV, inner_loop:
     """
     sch.annotate(piece_loop, PREFETCH, argument)
     sch.annotate(inner_loop, PREFETCH_HERE, 1)
+
+
+def fetch_input(sch: s_tir.Schedule, loop: LoopRV, spot: LoopRV, most: int) -> None:
+    """While an iteration of `loop` is busy within `spot`, fetch the input of the next.
+
+    That is the box which its first read covers. One of over `most` bytes is left alone.
+    """
+    sch.annotate(loop, FETCH, most)
+    sch.annotate(spot, FETCH_HERE, 1)
 
 
 def look_ahead(
