@@ -3,11 +3,12 @@
 import operator
 import random
 
+import numpy as np
 import pytest
 
 from tvm_ext import Error
 from tvm_ext.frontends import parse_input_shapes
-from tvm_ext.support import size_rules, sizes
+from tvm_ext.support import size_rules, size_scaling, sizes
 from tvm_ext.support.named_sizes import Named
 
 OPERATIONS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
@@ -42,6 +43,27 @@ def test_expressions_keep_their_values_and_comparisons_never_guess(rules):
         again = [rules.parsed(str(size)), sizes.whole(sizes.expressions(size))]
         assert all(sizes.evaluated(x, points[0]) == values[0] for x in again), size
         assert not sizes.at_most(size, other) or all(map(operator.le, values, bounds)), size
+
+
+def test_what_follows_from_a_rule_on_a_quotient(rules):
+    h = rules.size("h")
+    assert not sizes.at_most(1, h // 4)
+    size_rules.require_at_least("it", (h + 1) // 16, 1)
+    assert (sizes.least(h), sizes.least(h // 4)) == (15, 3)
+    assert sizes.at_most(h // 4, -(-(h // 4) // 5) * 5)
+    assert not sizes.at_most(h // 4 + 1, -(-(h // 4) // 5) * 5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_scaled_size_is_rounded_as_the_product_is(dtype):
+    for factor in np.array([0.1, 0.7, 1.05, 1.15, 1.3, 2.5, 2**0.5, 33.3], dtype):
+        with size_rules.within(rules := size_rules.Rules([Named("h", 32)])):
+            size = size_scaling.scaled("it", dtype, rules.size("h"), float(factor))
+            again = rules.parsed(str(size)), sizes.whole(sizes.expressions(size))
+            tried = np.arange(1, 4000)
+            for each in (size, *again):
+                wanted = (tried.astype(dtype) * factor).astype(int)
+                np.testing.assert_array_equal(sizes.evaluated(each, {"h": tried}), wanted)
 
 
 @pytest.mark.parametrize(

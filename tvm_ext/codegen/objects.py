@@ -1,5 +1,6 @@
 """Compiles kernels apart: on all cores, and only those that the cache lacks."""
 
+import contextlib
 import hashlib
 import json
 import tempfile
@@ -17,6 +18,7 @@ from tvm_ext.codegen import shares
 from tvm_ext.hardware import probe
 from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.hardware.systems import System
+from tvm_ext.kernels.lowering.open_loops import NEEDLESS
 from tvm_ext.native import kernel_cache
 from tvm_ext.support import progress
 from tvm_ext.support.versions import SUPPORTED
@@ -95,7 +97,9 @@ def compiled(kernels: Mapping[str, tirx.PrimFunc], target: Target) -> list[bytes
 
     def compile_one(name: str) -> bytes:
         mod = tvm.IRModule({name: kernels[name].with_attr("global_symbol", name)})
-        with target, tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
+        needless = str(kernels[name].attrs.get(NEEDLESS, "")).split()
+        context = PassContext(disabled_pass=needless) if needless else contextlib.nullcontext()
+        with target, context, tempfile.TemporaryDirectory(prefix="tvm_ext-") as folder:
             tirx.build(mod, target, PIPELINE).write_to_file(path := f"{folder}/kernel.o")
             return Path(path).read_bytes()
 

@@ -71,8 +71,18 @@ class Rules(sizes.Space):
         if condition.is_equation:
             simple, other = sorted((left, right), key=_complexity)
             self.equal[other.text] = simple
-        elif isinstance(room := left - right, Open):
-            self.least[sizes.varying(room)] = -room.terms.get((), 0)
+        else:
+            self._never_negative(left - right)
+        self.known.clear()
+
+    def _never_negative(self, room: Size) -> None:
+        """The least of a quotient also tells that of what is divided."""
+        if not isinstance(room, Open) or sizes.least(room) >= 0:
+            return
+        self.least[sizes.varying(room)] = least = -room.terms.get((), 0)
+        match [(key, n) for key, n in room.terms.items() if key]:
+            case [((sizes.Atom(kind="//", operands=(above, int(below))),), 1)]:
+                self._never_negative(above - least * below)
 
     def hold(self, what: str, shape: Sequence[Size]) -> None:
         """A tensor is not empty, and kernels can index it."""

@@ -10,10 +10,11 @@ import functools
 import itertools
 import math
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -56,6 +57,8 @@ class Space:
         #: By an expression's text: another that equals it, and the least that it can be.
         self.equal: dict[str, Size] = {}
         self.least: dict[str, int] = {}
+        #: Results of arithmetic, until a rule changes what follows.
+        self.known: dict[Hashable, Size] = {}
 
     def size(self, name: str) -> Size:
         return _made(self, {(Atom(name),): 1})
@@ -96,7 +99,10 @@ def _arithmetic(
             return plain(*(self.asobject(), other)[::step])
         if isinstance(other, float):
             self.refuse()
-        return combine(*(self, whole(other))[::step])
+        known, key = self.space.known, (method, self, whole(other), _index_type.get())
+        if key not in known:
+            known[key] = combine(*key[1:3][::step])
+        return known[key]
 
     return method
 
@@ -341,7 +347,29 @@ def at_most(a: Size, b: Size) -> bool:
     """Whether `a` is surely no more than `b`."""
     if isinstance(b - a, int):
         return bool(b - a >= 0)
-    return _bounds(b - a)[0] >= 0 or _bounds(a)[1] <= _bounds(b)[0]
+    if _bounds(b - a)[0] >= 0 or _bounds(a)[1] <= _bounds(b)[0]:
+        return True
+    slopes = _lower_line(b - a, Fraction(1))
+    lowest = slopes.pop((), 0)
+    for key, slope in slopes.items():
+        ends = _bounds(Open(_space(a, b), {key: 1}))
+        lowest += slope * int(ends[slope < 0])
+    return bool(lowest > -1)
+
+
+def _lower_line(size: Size, factor: Fraction) -> dict[tuple[Atom, ...], Fraction]:
+    """Terms whose sum is at most `factor * size`. Quotients become fractions, and so can cancel."""
+    found: dict[tuple[Atom, ...], Fraction] = defaultdict(Fraction)
+    for key, n in terms(size).items():
+        if len(key) == 1 and key[0].kind == "//" and isinstance(below := key[0].operands[1], int):
+            above = key[0].operands[0]
+            for own, slope in _lower_line(above, factor * n / below).items():
+                found[own] += slope
+            if factor * n > 0:
+                found[()] -= factor * n * Fraction(below - 1, below)
+        else:
+            found[key] += factor * n
+    return found
 
 
 def least(size: Size) -> int:

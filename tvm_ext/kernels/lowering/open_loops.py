@@ -21,6 +21,12 @@ from tvm_ext.kernels.lowering.tir import find, substitute, uses, with_body
 from tvm_ext.support.relax_utils import op_name
 from tvm_ext.support.sizes import NotStatic, at_most, in_a_kernel, whole
 
+#: On a lowered function: TVM's passes that would take long over its formulas, and gain nothing.
+NEEDLESS = "tvm_ext.needless_passes"
+_NEEDLESS = (
+    "s_tir.CompactBufferAllocation s_tir.RenormalizeSplitPattern tirx.RemoveNoOp "
+    "tirx.CommonSubexprElim"
+)
 _HIDDEN = "tvm_ext_hidden"
 
 
@@ -50,7 +56,8 @@ def compacted(mod: tvm.IRModule) -> tvm.IRModule:
         return call.args[1] if is_hidden else call
 
     func = mod["main"]
-    body = structural_map(func.body, [(tirx.Min, _settled), (tirx.Max, _settled)])
+    choices = [(tirx.Min, _settled), (tirx.Max, _settled)]
+    body = structural_map(func.body, choices)
     body = structural_map(body, [(s_tir.SBlockRealize, in_block), (tvm.ir.Call, in_choice)])
     compact = s_tir.transform.CompactBufferAllocation(is_strict=False)
     func = compact(tvm.IRModule({"main": func.with_body(body)}))["main"]
@@ -61,7 +68,8 @@ def compacted(mod: tvm.IRModule) -> tvm.IRModule:
     marks = (x for x in find(func.body, tirx.IntImm) if abs(abs(x.value) - hints.ENDLESS) < 64)
     if max(lengths, default=0) >= hints.ENDLESS or list(marks):
         raise NotStatic("TVM finds no bound for a kernel's scratch memory")
-    return tvm.IRModule({"main": func.with_body(structural_map(func.body, (tvm.ir.Call, shown)))})
+    body = structural_map(func.body, [(tvm.ir.Call, shown), *choices])
+    return tvm.IRModule({"main": func.with_body(body).with_attr(NEEDLESS, _NEEDLESS)})
 
 
 def _settled(choice: tirx.Min | tirx.Max) -> Expr:
