@@ -95,17 +95,17 @@ def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV) -> None:
     run_lanes(lane)
     # Fused loops cost divisions, so take only as many as it takes to share the work evenly.
     candidates, count = [*outer, vectors], 1
-    while count < len(candidates) and not _shares_evenly(sch, cpu, candidates[:count]):
+    while count < len(candidates) and not _shares_evenly(sch, cpu, candidates[:count], own[0]):
         count += 1
     loops.spread(sch, candidates[:count], work)
     if reduction:
         sch.decompose_reduction(block, reduction[0])
 
 
-def _shares_evenly(sch: s_tir.Schedule, cpu: Cpu, fused: list[LoopRV]) -> bool:
+def _shares_evenly(sch: s_tir.Schedule, cpu: Cpu, fused: list[LoopRV], batch: LoopRV) -> bool:
     tasks = math.prod(loops.extent(sch, loop) for loop in fused if not loops.is_open(sch, loop))
     # An open batch is often 1. An open axis after it is long whenever threads matter.
-    if any(loops.is_open(sch, loop) for loop in fused[1:]):
+    if any(loops.is_open(sch, loop) and not loop.same_as(batch) for loop in fused):
         return True
     return tasks % cpu.cores == 0 or tasks >= 8 * cpu.cores
 

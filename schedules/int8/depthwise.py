@@ -21,7 +21,7 @@ from tvm_ext.schedules.int8 import direct_plan, results, weights
 from tvm_ext.schedules.int8.results import Writer
 from tvm_ext.schedules.int8.staging import Conversion, start
 from tvm_ext.support.code import Index, Ref
-from tvm_ext.support.sizes import capped
+from tvm_ext.support.sizes import capped, is_open
 from tvm_ext.workloads import Conv2D, Workload
 from tvm_ext.workloads.quantized_products import Product
 
@@ -129,8 +129,11 @@ class _Kernel:
             line = first + task // self.segments
             left = start(task % self.segments, self.outputs, width)
             channel = code.let(code.index(start(number, self.width, channels)))
+            image, row = line // height, line % height
+            if is_open(conv):
+                image, row, left = map(code.held, (image, row, left))
             staged = code.local(self.room * self.steps * self.size, dtype=self.convert.dtype)
-            self._stage(staged, line // height, line % height, left, channel)
+            self._stage(staged, image, row, left, channel)
             self._sum(staged, number, (line * width + left) * channels + channel, channel)
 
     def _stage(self, staged: Ref, image: Index, row: Index, left: Index, channel: Index) -> None:
@@ -139,8 +142,9 @@ class _Kernel:
         top = row * conv.strides[0] - self.padding[0]
         rows = [top + tap * conv.dilation[0] for tap in range(conv.kernel[0])]
         first = code.index(left * conv.strides[1] - self.padding[1])
-        begin = code.let(tirx.min(tirx.max(-first, 0), self.columns))
-        end = code.let(tirx.max(tirx.min(width - first, self.columns), begin))
+        let = code.held if is_open(conv) else code.let
+        begin = let(tirx.min(tirx.max(-first, 0), self.columns))
+        end = let(tirx.max(tirx.min(width - first, self.columns), begin))
         zero = vectors.splat(self.given["zero"][0], self.width)
 
         def load(tap: Index, column: Index) -> Expr:

@@ -23,7 +23,7 @@ from tvm_ext.schedules.int8.results import Writer
 from tvm_ext.schedules.int8.staging import Conversion, Stager, start
 from tvm_ext.schedules.int8.tile import Sums
 from tvm_ext.support.code import Index, Ref
-from tvm_ext.support.sizes import Size, larger, smaller
+from tvm_ext.support.sizes import Size, is_open, larger, smaller
 from tvm_ext.workloads import Workload
 from tvm_ext.workloads.quantized_products import Product
 
@@ -108,6 +108,8 @@ class _Kernel:
             top = code.let(code.index(start(band, self.rows, self.out_height)))
             part = task // (bands * batch) % geometry.parts
             first = task // (bands * batch * geometry.parts) * share
+            if is_open(self.conv):
+                image, top, part, first = map(code.held, (image, top, part, first))
             source, origin = self._staged(image, top, part // geometry.phases)
             if geometry.is_open and not self.in_rows and self.conv.out_shape[3] != 1:
                 self.places = self._listed_places()

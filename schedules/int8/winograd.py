@@ -220,7 +220,8 @@ class _Kernel:
         _, rows, columns = self.grid
         at = (number // columns % rows, number % columns)
         found = [number // (rows * columns), *(each * self.transform.outputs for each in at)]
-        return [self.code.let(self.code.index(each)) for each in found]
+        let = self.code.held if is_open(self.conv) else self.code.let
+        return [let(self.code.index(each)) for each in found]
 
     def _transform_input(self, inputs: Ref, at: Index, number: Index) -> None:
         code, side, (_, channels, height, width) = self.code, self.transform.side, self.shape

@@ -122,7 +122,7 @@ class Code:
         return self._within(lambda body: tirx.While(condition, body))
 
     def held(self, size: Index) -> Index:
-        """An open size, worked out once. In each index, its formula would slow TVM down."""
+        """What follows from open sizes, worked out once. TVM is slow on such formulas in indices."""
         if isinstance(size, int):
             return size
         cell = self.local(1, dtype=self._index_dtype)
