@@ -122,7 +122,7 @@ class Code:
         return self._within(lambda body: tirx.While(condition, body))
 
     def held(self, size: Index) -> Index:
-        """What follows from open sizes, worked out once. TVM is slow on such formulas in indices."""
+        """What follows from open sizes, worked out once. In indices, its formula slows TVM."""
         if isinstance(size, int):
             return size
         cell = self.local(1, dtype=self._index_dtype)
