@@ -58,6 +58,12 @@ class Microkernel:
     free_prefetch: bool
     #: The most steps whose sum may stay in `types.sums`, if that is narrower than float32.
     run: int = 0
+    #: If the reduction is written in assembly, the kind of core that it is ordered for.
+    pipeline: str = ""
+    #: If a block of `types` takes fewer registers than one of floats, how many blocks they hold.
+    registers: int = 0
+    #: Whether a layer's tensors may be halves that are widened, which the assembly cannot do.
+    may_widen: bool = False
 
 
 def pack_panels(weight: np.ndarray, tile: Tile, lanes: int) -> np.ndarray:

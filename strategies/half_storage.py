@@ -11,7 +11,13 @@ from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.kernels.half_storage import HALF
-from tvm_ext.kernels.registry import OpStrategy, never_declines, register_strategy, takes_open_sizes
+from tvm_ext.kernels.registry import (
+    Implementation,
+    OpStrategy,
+    never_declines,
+    register_strategy,
+    takes_open_sizes,
+)
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import FLOAT16
 from tvm_ext.workloads import Dense, Workload, operands
@@ -51,11 +57,13 @@ def also_in_halves(op: str, multiplies: bool = False) -> _Decorator[_Workload]:
     return register
 
 
-def _run(target: Target) -> int:
-    """The terms that may be summed in float16; 0 where that would be no faster than float32."""
+def _in_halves(implementation: Implementation, target: Target) -> Implementation:
+    """It computes in float16 too, unless that would be no faster than float32."""
     if not targets.is_gpu(target):
-        return microkernel(targets.cpu(target), FLOAT16).run
-    return _GPU_RUN if target.kind.name == "opencl" and targets.gpu(target).fp16 else 0
+        micro = microkernel(targets.cpu(target), FLOAT16)
+        return replace(implementation, half_run=micro.run, registers=micro.registers)
+    is_faster = target.kind.name == "opencl" and targets.gpu(target).fp16
+    return replace(implementation, half_run=_GPU_RUN if is_faster else 0)
 
 
 def _is_one_row(workload: Workload) -> bool:
@@ -79,10 +87,13 @@ def _lent(function: _Function[_Workload], multiplies: bool) -> _Function[_Worklo
             return None
         if strategy := function(operands.with_dtype(workload, "float32"), target):
             in_float32 = not multiplies or _is_one_row(workload) or _squeezes(workload)
-            run = 0 if in_float32 else _run(target)
             # Winograd's transforms would magnify the roundings, so its own stay in float32.
             strategy.implementations = [
-                replace(it, widens=True, half_run=0 if it.tolerance else run, tolerance=None)
+                replace(
+                    it if in_float32 or it.tolerance else _in_halves(it, target),
+                    widens=True,
+                    tolerance=None,
+                )
                 for it in strategy.implementations
             ]
         return strategy

@@ -8,8 +8,13 @@ from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.kernels.lowering import hints
+from tvm_ext.kernels.lowering.neon.products import REGISTERS
 from tvm_ext.kernels.lowering.tir import find, uses
 from tvm_ext.schedules.microkernel import FLOAT16, FLOAT32, Microkernel, Tile, pack_panels
+
+_IN_ORDER = dict.fromkeys(("cortex-a35", "cortex-a53"), hints.LIKE_A53)
+_IN_ORDER |= dict.fromkeys(("cortex-a55", "cortex-a510", "cortex-a520"), hints.LIKE_A55)
 
 
 def offered(cpu: Cpu) -> list[Microkernel]:
@@ -23,7 +28,8 @@ def _float16(cpu: Cpu) -> Microkernel:
     A run of n steps is off by about 2e-4 * sqrt(n / 2) of a typical sum, and ending one takes
     seven instructions for each accumulator.
     """
-    return replace(_float32(cpu), types=FLOAT16, run=32)
+    own = _float32(replace(cpu, registers=REGISTERS))
+    return replace(own, types=FLOAT16, run=32, registers=REGISTERS)
 
 
 def _float32(cpu: Cpu) -> Microkernel:
@@ -43,6 +49,8 @@ def _float32(cpu: Cpu) -> Microkernel:
         load_pixels=_load_pixels,
         # On an in-order core each request would take an `fmla`'s slot.
         free_prefetch=False,
+        pipeline=_IN_ORDER.get(cpu.mcpu, hints.OUT_OF_ORDER) if cpu.arch == "aarch64" else "",
+        may_widen=cpu.registers < REGISTERS,
     )
 
 

@@ -287,7 +287,7 @@ def schedule(cfg: Config, chain: Chain, sch: s_tir.Schedule) -> None:
             hints.prefetch(sch, hints.WEIGHTS, panel, step)
     elif microkernel(cpu).free_prefetch:
         _fetch_next_band(sch, cpu, tiling, middle_col)
-    depthwise.finish_row(sch, middle, middle_col, _middle_stage(tiling))
+    depthwise.finish_row(sch, cpu, middle, middle_col, _middle_stage(tiling))
     if project:
         step = direct.finish_row(sch, cpu, project, project_col, "out")
         if tiling.prefetch:

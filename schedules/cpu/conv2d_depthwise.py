@@ -20,6 +20,7 @@ from tvm_ext.kernels.layouts import pad_axis
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import groups, loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.support.sizes import is_open, larger, smaller, typical
 from tvm_ext.workloads import Conv2D
 
@@ -162,7 +163,7 @@ def split_row(sch: s_tir.Schedule, pixels: int, name: str = "out") -> LoopRV:
     return col
 
 
-def finish_row(sch: s_tir.Schedule, conv: Conv2D, col: LoopRV, name: str = "out") -> None:
+def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: LoopRV, name: str = "out") -> None:
     """Hold a tile's sums in registers, once their producers are placed."""
     *_, pixel, lane, member, tap_y, tap_x = sch.get_loops(tiles.sums_of(name))
     reach = loops.extent(sch, pixel) * conv.strides[1]
@@ -174,6 +175,7 @@ def finish_row(sch: s_tir.Schedule, conv: Conv2D, col: LoopRV, name: str = "out"
     sch.vectorize(lane)
     sch.decompose_reduction(tiles.sums_of(name), member)
     hints.skip_border(sch, tap_y)
+    tiles.assemble(sch, microkernel(cpu), pixel)
     first = ceil_div(max(conv.padding[1], 0), reach)
     room = conv.padding[1] + conv.shape[3] - conv.window[1] + conv.strides[1]
     inside = smaller(larger(room, 0), conv.out_shape[3] * conv.strides[1]) // reach
@@ -189,4 +191,4 @@ def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     col = split_row(sch, tiling.pixels)
     if not is_depthwise(conv):
         sch.vectorize(loops.place(sch, "gathered", task)[-1])
-    finish_row(sch, conv, col)
+    finish_row(sch, cpu, conv, col)

@@ -19,6 +19,7 @@ from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import BLOCKED, physical_shape
 from tvm_ext.kernels.lowering import hints
+from tvm_ext.kernels.spectra import Spectra
 from tvm_ext.schedules.cpu import direct_tiling, loops, padding, planning, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
@@ -162,12 +163,10 @@ class Winograd:
     def pack(self, cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:
         """G w Gᵀ, as (panel, y, x, input channel, block, lane)."""
         down, across = (each.weight_matrix() for each in self._axes(conv))
-        flat = (
-            weight.reshape(-1, math.prod(conv.kernel)).astype(np.float64) @ np.kron(down, across).T
-        )
-        spectra = flat.astype(np.float32).reshape(*conv.weight_shape[:2], len(down), len(across))
         tile = self.choose(cfg, conv).tile
-        return microkernel(cfg.hardware).pack(spectra.transpose(0, 2, 3, 1), tile)
+        panels = microkernel(cfg.hardware).pack(weight.transpose(0, 2, 3, 1), tile)
+        plain = np.ascontiguousarray(panels, np.float32)
+        return Spectra(down, across, plain).transformed()
 
     def _transform_input(self, conv: Conv2D, tiling: PatchTiling, data: te.Tensor) -> te.Tensor:
         tall, wide = self._axes(conv)
@@ -310,7 +309,7 @@ class Winograd:
 
         sums = sch.get_sblock("conv")
         step = tiles.schedule_tile(
-            sch, microkernel(cpu), sums, (pixel, block, sum_lane), [chunk, within]
+            sch, microkernel(cpu), sums, (pixel, block, sum_lane), [chunk, within], in_floats=True
         )
         if tiling.prefetch:
             hints.prefetch(sch, hints.WEIGHTS, position, step)
@@ -319,6 +318,9 @@ class Winograd:
         if is_far and microkernel(cpu).free_prefetch and not copy:
             hints.fetch_input(sch, task, group, cpu.l2 // 2)
         hints.peel_tail(sch, group, rows * cols, tile.pixels)
+        if microkernel(cpu).pipeline and not is_open(conv):
+            hints.version(sch, place)
+            hints.version(sch, sch.fuse(tile_row, tile_col))
 
 
 def _unroll_vectors(sch: s_tir.Schedule, loop: LoopRV, lane: LoopRV) -> None:

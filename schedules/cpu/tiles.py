@@ -11,6 +11,7 @@ from tvm.tirx import Expr
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.microkernel import Microkernel, Tile
 from tvm_ext.workloads.epilogue import Epilogue
 
@@ -136,11 +137,13 @@ def schedule_tile(
     reduction: Sequence[LoopRV],
     side_by_side: bool = True,
     start: LoopRV | None = None,
+    in_floats: bool = False,
 ) -> LoopRV:
     """Hold `tile_loops` (pixel, block, lane) in registers across `reduction`.
 
     `side_by_side` says that the last reduction loop walks adjacent inputs. The sums start before
-    the loop `start`, if not before `reduction`. Returns the innermost loop that is not unrolled.
+    the loop `start`, if not before `reduction`. `in_floats` says that the factors are float32
+    even in a float16 layer. Returns the innermost loop that is not unrolled.
     """
     pixel, out_block, lane = tile_loops
     *outer, last = reduction
@@ -152,10 +155,21 @@ def schedule_tile(
         sch.unroll(loop)
     sch.vectorize(lane)
     sch.decompose_reduction(block, start or [*outer, rolled][0])
-    if side_by_side:
+    is_regular = steps == micro.unroll(tile) or not side_by_side
+    is_assembled = is_regular and (in_floats or not micro.may_widen) and assemble(sch, micro, pixel)
+    if side_by_side and not is_assembled:
         if micro.load_pixels:
             micro.load_pixels(sch, block, rolled, steps)
         long = [loop for loop in outer if int(sch.get(loop).extent) > 1]
         if micro.chunks > 1 and long and int(sch.get(long[-1]).extent) % micro.chunks == 0:
             sch.unroll(sch.split(long[-1], [None, micro.chunks])[1])
     return rolled
+
+
+def assemble(sch: s_tir.Schedule, micro: Microkernel, pixel: LoopRV) -> bool:
+    """Have the sums of the tile at `pixel` written in assembly, if `micro` has any for them."""
+    # Open sizes follow the tensors among a kernel's arguments.
+    can = bool(micro.pipeline) and all(map(tirx.is_buffer_var, sch.mod["main"].params))
+    if can:
+        hints.assemble(sch, pixel, micro.pipeline)
+    return can

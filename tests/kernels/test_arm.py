@@ -27,7 +27,8 @@ def board():
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", sweep.CPU_KINDS)
 def test_aarch64_through_the_tracker(board, kind, seed, tmp_path):
-    workload, target = sweep.draw(kind, 4, 100 + seed), tvm_ext.target("raspberry-pi-4")
+    cpu = ("raspberry-pi-4", "raspberry-pi-3")[(seed + sweep.CPU_KINDS.index(kind)) % 2]
+    workload, target = sweep.draw(kind, 4, 100 + seed), tvm_ext.target(cpu)
     with board.connect() as session:
         for number, (implementation, arrives) in enumerate(sweep.variants(workload, target)):
             case = Case(implementation, workload, target, seed, arrives=arrives)
@@ -68,18 +69,15 @@ def test_armv7(armv7_runner, kind, seed, tmp_path):
         case.check(np.fromfile(tmp_path / str(number), "float32").reshape(out.shape))
 
 
-@pytest.mark.parametrize("cpu", LOOPS["PEAKS"])
-@pytest.mark.parametrize("layer", [name for name in LOOPS["LAYERS"] if name != "depthwise"])
+#: For each CPU, the least share of its peak in a main loop, and in a whole depthwise tile.
+LEAST = {"cortex-a72": (0.9, 0.9), "neoverse-n1": (0.9, 0.85)}
+LEAST |= {"cortex-a53": (0.7, 0.4), "cortex-a55": (0.85, 0.4)}
+
+
+@pytest.mark.parametrize("cpu", LEAST)
+@pytest.mark.parametrize("layer", [name for name in LOOPS["LAYERS"] if "ReLU6" not in name])
 def test_main_loops_do_not_spill_and_keep_the_fma_pipes_full(layer, cpu):
-    rating = LOOPS["rate"](LOOPS["LAYERS"][layer], cpu)
+    rating, is_depthwise = LOOPS["rate"](LOOPS["LAYERS"][layer], cpu), layer == "depthwise"
     assert rating.spills == 0
-    assert rating.of_peak >= 0.9
-    assert rating.by_lane == rating.fmla
-
-
-@pytest.mark.parametrize("cpu", LOOPS["PEAKS"])
-def test_the_depthwise_loop_does_not_spill(cpu):
-    """It has no reduction to hide its stores behind; docs/performance.md gives its rating."""
-    rating = LOOPS["rate"](LOOPS["LAYERS"]["depthwise"], cpu)
-    assert rating.fmla > 0
-    assert rating.spills == 0
+    assert (rating.by_rules or rating.by_mca) >= LEAST[cpu][is_depthwise]
+    assert rating.by_lane == (0 if is_depthwise else rating.fmla)

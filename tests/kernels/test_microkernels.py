@@ -45,5 +45,5 @@ def test_names_that_mislead_change_nothing(cpu):
         return lowering.lower(sch.mod["main"])
 
     expected = lowered("data", "weight", "operand0")
-    assert ("prefetch" if cpu == "avx2" else "data_global") in expected.script()
+    assert ("prefetch" if cpu == "avx2" else "pragma_import_llvm") in expected.script()
     tvm.ir.assert_structural_equal(lowered("weight", "data", "pixels"), expected)

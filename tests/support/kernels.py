@@ -9,6 +9,7 @@ import tvm
 import tvm_ext.strategies  # noqa: F401
 from support import relative_error
 from tvm_ext import targets
+from tvm_ext.codegen import objects
 from tvm_ext.kernels import layouts, lowering
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
@@ -179,7 +180,8 @@ class Case:
         self.func = lowering.lower(definition.scheduled(), definition.shapes)
 
     def build(self):
-        return tvm.tirx.build(self.func.with_attr("global_symbol", "main"), self.target)
+        func = self.func.with_attr("global_symbol", "main")
+        return tvm.tirx.build(func, self.target, objects.PIPELINE)
 
     def run(self, function=None, device=None):
         device = device or tvm.cpu()

@@ -18,6 +18,7 @@ from tvm_ext.codegen import shares
 from tvm_ext.hardware import probe
 from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.hardware.systems import System
+from tvm_ext.kernels.lowering import neon
 from tvm_ext.kernels.lowering.open_loops import NEEDLESS
 from tvm_ext.native import kernel_cache
 from tvm_ext.support import progress
@@ -79,7 +80,8 @@ def _name_the_device(
 
 def _pipeline() -> tuple[Pass, ...]:
     lowering, *finishing = tirx.get_tir_pipeline("default")
-    return tvm.transform.Sequential([lowering, _name_the_device, shares.even_out]), *finishing
+    steps = [lowering, neon.finish, _name_the_device, shares.even_out]
+    return tvm.transform.Sequential(steps), *finishing
 
 
 tirx.register_tir_pipeline(PIPELINE, _pipeline)

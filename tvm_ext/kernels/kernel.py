@@ -16,7 +16,7 @@ from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels import gpu_lowering, half_storage, layouts, lowering
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.half_storage import HALF
-from tvm_ext.kernels.lowering import halves
+from tvm_ext.kernels.lowering import halves, neon
 from tvm_ext.kernels.registry import Implementation, Schedule
 from tvm_ext.support import sizes
 from tvm_ext.support.errors import Error, blaming
@@ -57,9 +57,8 @@ class Kernel:
         self.cfg = cfg
         #: The workload as the implementation sees it.
         self.seen = with_dtype(workload, "float32") if implementation.widens else workload
-        if implementation.half_run and isinstance(cfg.hardware, Cpu):
-            # A block of channels then takes one register, not two.
-            cfg.hardware = replace(cfg.hardware, registers=2 * cfg.hardware.registers)
+        if implementation.registers:
+            cfg.hardware = replace(cfg.hardware, registers=implementation.registers)
         self.layout, self.out_layout = implementation.layouts_for(arrives)
         #: The layout of each of the workload's arguments, and of each of its results.
         self.reads, self.writes = implementation.operand_layouts(workload, arrives)
@@ -195,6 +194,8 @@ class Definition:
             (replacement or kernel.implementation.schedule)(kernel.cfg, kernel.seen, sch)
         func, run = sch.mod["main"], kernel.implementation.half_run
         func = func.with_attr(halves.RUN, run) if run else func
+        if isinstance(kernel.cfg.hardware, Cpu) and kernel.cfg.hardware.arch == "aarch64":
+            func = func.with_attr(neon.MARK, True)
         return half_storage.narrowed(func, self._halves) if self._halves else func
 
     def lowered(self, replacement: Schedule | None = None) -> tirx.PrimFunc:

@@ -47,6 +47,8 @@ class Implementation:
     widens: bool = False
     #: With `widens`: it computes in halves, and sums so many terms in them at most.
     half_run: int = 0
+    #: With `half_run` on a CPU: the registers that its templates have, by the record for halves.
+    registers: int = 0
     #: Whether it takes its data in either type of float, which saves a cast.
     converts: bool = False
 

@@ -14,7 +14,16 @@ from tvm.tirx import Expr
 from tvm_ffi import structural_map
 
 from tvm_ext._tvm import stack
-from tvm_ext.kernels.lowering import bindings, borders, halves, open_loops, prefetching, vector_math
+from tvm_ext.kernels.lowering import (
+    bindings,
+    borders,
+    halves,
+    hints,
+    neon,
+    open_loops,
+    prefetching,
+    vector_math,
+)
 from tvm_ext.kernels.lowering.tir import find
 from tvm_ext.support import sizes
 from tvm_ext.support.relax_utils import op_name
@@ -46,10 +55,10 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
         first += [(tirx.Mul, _divide_by_sigmoids_denominator), (tirx.Add, _one_plus_erf)]
         rewrites.append((tvm.ir.Call, _inline_math))
     body = structural_map(func.body, first)
-    if is_open:
+    if is_open or any(hints.VERSION in each.annotations for each in find(body, tirx.For)):
         body = open_loops.rewrite(body)
     body = structural_map(structural_map(body, rewrites), (tirx.BufferStore, bindings.hoist))
-    func = func.with_body(body)
+    func = neon.rewrite(func.with_body(body))
     if shapes:
         func = _called_with(func, shapes)
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]

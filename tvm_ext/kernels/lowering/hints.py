@@ -16,7 +16,10 @@ PREFETCH_HERE = "tvm_ext.prefetch_here"
 LOOK_AHEAD = "tvm_ext.look_ahead"
 FETCH = "tvm_ext.fetch"
 FETCH_HERE = "tvm_ext.fetch_here"
+ASSEMBLE = "tvm_ext.assemble"
 
+#: The pipelines that `assemble` knows.
+OUT_OF_ORDER, LIKE_A53, LIKE_A55 = "out of order", "like A53", "like A55"
 LINE_BYTES = 64
 #: As the length of an axis of a stage that is placed within another: whatever that one reads.
 #: It is only a mark, which lowering removes; it leaves TVM room to multiply it by a stride.
@@ -33,9 +36,14 @@ def peel(sch: s_tir.Schedule, loop: LoopRV, first: int = 0, last: int = 0) -> No
     With open sizes, each iteration chooses at run time between code with the checks and without.
     """
     if is_open((first, last)) or not isinstance(sch.get(loop).extent, tirx.IntImm):
-        sch.annotate(loop, VERSION, 1)
+        version(sch, loop)
     elif first or last:
         sch.annotate(loop, PEEL, f"{first} {last}")
+
+
+def version(sch: s_tir.Schedule, loop: LoopRV) -> None:
+    """Have each iteration test once whether it meets a border, and else run code without tests."""
+    sch.annotate(loop, VERSION, 1)
 
 
 def peel_tail(sch: s_tir.Schedule, loop: LoopRV, size: int, step: int) -> None:
@@ -55,6 +63,14 @@ def share(sch: s_tir.Schedule, loops: Iterable[LoopRV]) -> None:
 def skip_border(sch: s_tir.Schedule, loop: LoopRV) -> None:
     """Skip an iteration whose bounds checks fail throughout. It must then have no effect."""
     sch.annotate(loop, SKIP, 1)
+
+
+def assemble(sch: s_tir.Schedule, pixel: LoopRV, pipeline: str) -> None:
+    """Write the reduction around a tile's loop `pixel` in AArch64's assembly, for this `pipeline`.
+
+    Pixels that a clamp makes repeat another are left out. Irregular loops stay as they are.
+    """
+    sch.annotate(pixel, ASSEMBLE, pipeline)
 
 
 def prefetch(sch: s_tir.Schedule, argument: int, piece_loop: LoopRV, inner_loop: LoopRV) -> None:

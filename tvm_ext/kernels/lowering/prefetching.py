@@ -15,7 +15,7 @@ from tvm_ext.support import size_rules
 from tvm_ext.support.sizes import expressions, in_a_kernel, typical, whole
 
 #: Far enough ahead to cover the latency of memory, however small a piece is.
-_MIN_AHEAD_BYTES = 4096
+MIN_AHEAD_BYTES = 4096
 #: More requests at once would only wait for one another.
 _MOST_REQUESTS = 16
 _FOR_READING, _INTO_L2, _AS_DATA = 0, 2, 1
@@ -54,7 +54,7 @@ def _streaming(arguments: Sequence[tirx.Buffer], piece_loop: tirx.For) -> tirx.F
     iteration = _iteration(nest)
     # A prefetch never faults, so it may point past the end.
     requests = [
-        _prefetch(start, iteration * stride + max(piece, _MIN_AHEAD_BYTES) + line)
+        _prefetch(start, iteration * stride + max(piece, MIN_AHEAD_BYTES) + line)
         for line in range(0, stride, hints.LINE_BYTES)
     ]
     return _inserted(piece_loop, hints.PREFETCH, hints.PREFETCH_HERE, requests)
