@@ -35,7 +35,7 @@ class Memory:
     The ends are the caller's inputs and then its outputs.
     """
 
-    home: Literal["arena", "weights", "ends"]
+    home: Literal["arena", "weights", "spectra", "ends"]
     size: int
     start: int = 0
 

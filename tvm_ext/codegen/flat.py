@@ -1,6 +1,6 @@
 """Finishes a list of calls as native code, which runs without TVM's virtual machine."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import tvm
@@ -11,6 +11,7 @@ from tvm_ext.codegen import objects, shared_library
 from tvm_ext.codegen.call_list import CallList
 from tvm_ext.codegen.plan import HELPERS, Plan
 from tvm_ext.codegen.scheduled import Scheduled, blaming_tvm, with_manifest
+from tvm_ext.codegen.stored_weights import StoredWeights
 from tvm_ext.hardware.cpus import ALIGNMENT
 from tvm_ext.kernels.lowering.tir import substitute
 from tvm_ext.native import pool
@@ -42,17 +43,20 @@ class Flat:
         self._parts = {f"{number}.o": each for number, each in enumerate(code)}
         if self._rules:
             self.manifest = replace(self.manifest, target=self.manifest.target | {calls.PLAN: True})
-            source = _open_source(
-                listed,
-                symbols,
-                ends,
-                Plan(self._rules, listed, scheduled.output_shapes),
-                self._rules,
-            )
-        else:
-            source = _source(listed, symbols, ends)
-        self._parts["calls.c"] = "\n".join([*_declarations(listed, symbols), *source, ""]).encode()
         self._weights = listed.joined_weights()
+        self._stored = StoredWeights(listed, self._weights, scheduled.sources)
+
+        def source(made: CallList, before: Iterable[str] = (), check: str = "") -> bytes:
+            if self._rules:
+                plan = Plan(self._rules, made, scheduled.output_shapes)
+                lines = _open_source(made, symbols, ends, plan, self._rules, check)
+            else:
+                lines = _source(made, symbols, ends, check)
+            return "\n".join([*_declarations(made, symbols), *before, *lines, ""]).encode()
+
+        self._parts["calls.c"] = source(listed)
+        stored = self._stored
+        self._saved_source = source(stored.relocated(listed), stored.source(), stored.check)
 
     def start(self, device: int | str | None) -> Run:
         library = shared_library.in_memory(self._parts, routes.modules(self._target), self._arch)
@@ -60,10 +64,11 @@ class Flat:
 
     def save(self, path: files.PathLike) -> None:
         data: shared_library.Parts = {
-            calls.WEIGHTS: self._weights.data,
+            calls.WEIGHTS: self._stored.data().data,
             pool.EMBEDDED: pool.library(self._arch) or b"",
         }
         parts = {**self._parts, **data, "data.s": objects.embedding(data).encode()}
+        parts["calls.c"] = self._saved_source
         with blaming_tvm(), self._target, size_rules.within(self._rules):
             shell = with_manifest(vm.finish(self._shell(), self._target), self.manifest)
             executable = relax.build(shell, self._target, relax_pipeline=None)
@@ -129,9 +134,9 @@ def _spread_entry(ends: int, numbers: Sequence[str] = ()) -> str:
     return f"int {_SPREAD_ENTRY}({', '.join(params)}) {{\n  char* ends[] = {{{gathered}}};"
 
 
-def _source(listed: CallList, symbols: Mapping[str, str], ends: int) -> Iterator[str]:
+def _source(listed: CallList, symbols: Mapping[str, str], ends: int, check: str) -> Iterator[str]:
     yield f"const __SIZE_TYPE__ {calls.ARENA_BYTES} = {listed.arena_bytes};"
-    yield f"int {calls.ENTRY}(char* const* ends, char* arena, char* weights) {{"
+    yield f"int {calls.ENTRY}(char* const* ends, char* arena, char* weights) {{\n{check}"
     yield from listed.statements(_calling(symbols))
     yield "  return 0;\n}"
     yield _spread_entry(ends)
@@ -139,10 +144,15 @@ def _source(listed: CallList, symbols: Mapping[str, str], ends: int) -> Iterator
 
 
 def _open_source(
-    listed: CallList, symbols: Mapping[str, str], ends: int, plan: Plan, rules: size_rules.Rules
+    listed: CallList,
+    symbols: Mapping[str, str],
+    ends: int,
+    plan: Plan,
+    rules: size_rules.Rules,
+    check: str,
 ) -> Iterator[str]:
     params = "char* const* ends, char* arena, char* weights, const long long* plan"
-    yield f"int {calls.OPEN_ENTRY}({params}) {{"
+    yield f"int {calls.OPEN_ENTRY}({params}) {{\n{check}"
     yield from listed.statements(_calling(symbols), plan.number)
     yield "  return 0;\n}"
     yield HELPERS

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import tvm
@@ -12,7 +12,7 @@ from tvm.target import Target
 
 from tvm_ext import passes, targets
 from tvm_ext._tvm import patching
-from tvm_ext.kernels import layer
+from tvm_ext.kernels import layer, spectra
 from tvm_ext.passes import shape_rules, vm, widening, zero_copy
 from tvm_ext.passes.copies import HOST_INPUTS
 from tvm_ext.runtime import saved
@@ -34,6 +34,8 @@ class Scheduled:
     is_stock: bool = False
     #: On its named sizes, if it has any.
     rules: size_rules.Rules | None = None
+    #: What its transformed constants were made from.
+    sources: spectra.Sources = field(default_factory=dict)
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
@@ -87,7 +89,7 @@ def _schedule(mod: tvm.IRModule, target: Target) -> Scheduled:
     host = (target.host or Target("llvm")) if on_gpu else target
     cpu, layers = targets.hardware(host), list[layer.Layer]()
     facts: dict[str, Any] = {"cpu": asdict(cpu), "tvm": targets.as_json(target)}
-    with blaming_tvm(), target:
+    with blaming_tvm(), target, spectra.collecting() as sources:
         if patching.enabled():
             mod, layers = optimize(mod, target, open_ends=True)
             if not on_gpu:
@@ -105,7 +107,7 @@ def _schedule(mod: tvm.IRModule, target: Target) -> Scheduled:
         signature = replace(signature, rules=rules.stated)
     features = tuple(targets.required_features(host))
     manifest = saved.Manifest(cpu.arch, features, facts, signature, list(map(layer.row, layers)))
-    return Scheduled(mod, target, manifest, layers, not patching.enabled(), rules)
+    return Scheduled(mod, target, manifest, layers, not patching.enabled(), rules, sources)
 
 
 def with_manifest(mod: tvm.IRModule, manifest: saved.Manifest) -> tvm.IRModule:

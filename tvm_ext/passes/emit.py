@@ -15,7 +15,7 @@ from tvm import relax, sym, te, tirx
 
 from tvm_ext import workloads
 from tvm_ext.hardware.cpus import Cpu
-from tvm_ext.kernels import epilogue, layouts
+from tvm_ext.kernels import epilogue, layouts, spectra
 from tvm_ext.kernels.half_storage import HALF
 from tvm_ext.kernels.layouts import BLOCKED, CHANNELS_LAST, PLAIN
 from tvm_ext.ops.padding import bordered
@@ -53,7 +53,9 @@ class _Operand:
 
 
 def _const(array: np.ndarray) -> relax.Expr:
-    return relax.const(np.array(array, order="C", copy=None), str(array.dtype))
+    constant = relax.const(np.array(array, order="C", copy=None), str(array.dtype))
+    spectra.note(constant.value, array)
+    return constant
 
 
 class Emitter:
