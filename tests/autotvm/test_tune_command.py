@@ -30,7 +30,7 @@ TVM_EXT = [sys.executable, "-m", "tvm_ext"]
 def searched(log):
     """The log's trials, none of which may be a repeat."""
     records = [each for each in load_from_file(log) if not each.rematch]
-    assert len({(each.key, each.position) for each in records}) == len(records)
+    assert len({(each.key, str(each.knobs)) for each in records}) == len(records)
     return [each for each in records if each.error_no != ErrorNo.INSTANTIATION_ERROR]
 
 

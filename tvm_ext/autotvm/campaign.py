@@ -19,6 +19,9 @@ _TRIALS_PER_LAYER = 24
 _SMALLEST_BATCH = 4
 #: Knobs seldom gain this much, so an implementation that is further behind gets no more trials.
 _HOPELESS = 1.6
+#: A default that was planned for the wrong caches may be this far behind.
+_HOPELESS_UNGUESSED = 2.5
+_MOST_GUESSES = 2
 #: A rematch takes about as long as this many trials.
 _REMATCH_TRIALS = 6
 #: With a short budget and many layers, the rematches would otherwise leave the search nothing.
@@ -41,6 +44,7 @@ class Group:
         self.tuners = tuners
         self.layers = tuners[0].task.layers
         self.workload = tuners[0].task.args[0]
+        self._unguessed = list(tuners)
 
     @property
     def history(self) -> rematch.History:
@@ -63,9 +67,11 @@ class Group:
         return len(self.layers) * seconds / (self.trials + _SMALLEST_BATCH)
 
     def next_batch(self, size: int, early_stopping: int | None) -> list[Candidate]:
-        """First each implementation's default; then the closer to the best, the more trials."""
+        """The defaults and the guesses; then the closer to the best, the more trials."""
         if untried := [tuner for tuner in self.tuners if not tuner.records]:
             return [tuner.next_batch(1)[0] for tuner in untried[:size]]
+        if guessed := self._guesses(size):
+            return guessed
 
         def hope(tuner: Tuner) -> float:
             share = self.fastest / tuner.fastest if tuner.fastest < math.inf else 0.01
@@ -76,6 +82,18 @@ class Group:
             if tuner.has_next(early_stopping):
                 return tuner.next_batch(size)
         return []
+
+    def _guesses(self, size: int) -> list[Candidate]:
+        found: list[Candidate] = []
+        while self._unguessed and len(found) + _MOST_GUESSES <= max(size, _MOST_GUESSES):
+            tuner = min(self._unguessed, key=lambda each: each.fastest)
+            self._unguessed.remove(tuner)
+            if tuner.fastest <= _HOPELESS_UNGUESSED * self.fastest < math.inf:
+                known = [record.knobs for record in tuner.records]
+                for knobs in tuner.task.guesses():
+                    found += [Candidate(tuner.task, knobs)] * (knobs not in known)
+                    known.append(knobs)
+        return found[:size]
 
 
 class Campaign:

@@ -3,6 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeGuard
 
 import numpy as np
@@ -14,9 +15,11 @@ from tvm_ext import targets
 from tvm_ext.autotvm.program import Check, Program, unwritten
 from tvm_ext.autotvm.space import ConfigSpace
 from tvm_ext.autotvm.templates import Template
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import layouts, registry
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.kernels.knobs import plain
 from tvm_ext.records import store, versions
 from tvm_ext.records.record import Key
 from tvm_ext.support.errors import Error, gist
@@ -24,6 +27,7 @@ from tvm_ext.workloads import Workload, operands, reference
 
 #: The weights of a typical model, which is more than most caches hold.
 _TYPICAL_FOOTPRINT = 32 << 20
+_CACHE_FACTORS = (4, 1 / 4)
 
 
 class Task(abc.ABC):
@@ -72,6 +76,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def check(self) -> Check:
         """What its kernels must compute."""
+
+    def guesses(self) -> list[dict[str, object]]:
+        """Values of the knobs that deserve a trial before any search."""
+        return []
 
     def rivals(self) -> list["Task"]:
         """The tasks that would be used without tuning, the first that works being the default."""
@@ -152,6 +160,20 @@ class OpTask(Task):
         own = self.implementation.tolerance
         tolerance = self.workload.tolerance if own is None else own
         return Check(example(self._computed)[1], tolerance, self.kernel({}).writes)
+
+    def guesses(self) -> list[dict[str, object]]:
+        """The defaults for larger and for smaller caches, in case the description is wrong."""
+        cpu, it = targets.hardware(self.target), self.implementation
+        if not isinstance(cpu, Cpu) or not it.ships or not it.pack or it.library:
+            return []
+        found = []
+        for factor in _CACHE_FACTORS:
+            cfg = Config(replace(cpu, l1=int(cpu.l1 * factor), l2=int(cpu.l2 * factor)))
+            # Packing defines the knobs, and takes far less time than the compute.
+            kernel = Kernel(it, self._computed, cfg, self.arrives)
+            kernel.numpy_arguments(example(self._computed)[0])
+            found.append({name: plain(value) for name, value in cfg.values().items()})
+        return found
 
     def rivals(self) -> list[Task]:
         offered = registry.implementations(self.workload, self.target)
