@@ -76,7 +76,7 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     if targets.allows_winograd(target):
         fastest = _fastest_winograd(cpu, conv)
         for name, winograd in _WINOGRADS.items():
-            if winograd.applies(conv):
+            if winograd.applies(cpu, conv):
                 is_first = isinstance(winograd, ByPhases)
                 plevel = (15 if is_first else 13) if name == fastest else 5
                 add(
@@ -98,7 +98,7 @@ def _fastest_winograd(cpu: Cpu, conv: Conv2D) -> str | None:
     costs: dict[str | None, float] = {
         name: winograd.least_cost(cpu, conv)
         for name, winograd in _WINOGRADS.items()
-        if winograd.applies(conv)
+        if winograd.applies(cpu, conv)
     }
     if not costs:
         return None

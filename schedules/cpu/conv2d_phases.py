@@ -41,11 +41,11 @@ class ByPhases:
 
     inner: Winograd
 
-    def applies(self, conv: Conv2D) -> bool:
-        if conv.strides == (1, 1) or conv.dilation != (1, 1):
+    def applies(self, cpu: Cpu, conv: Conv2D) -> bool:
+        if conv.strides == (1, 1) or conv.dilation != (1, 1) or conv.groups > 1:
             return False
         cells = _unstrided(conv)
-        return cells.in_channels <= _MOST_CHANNELS and self.inner.applies(cells)
+        return cells.in_channels <= _MOST_CHANNELS and self.inner.applies(cpu, cells)
 
     def least_cost(self, cpu: Cpu, conv: Conv2D) -> float:
         cells = _unstrided(conv)

@@ -44,12 +44,10 @@ def _ranked(cpu: Cpu, conv: Conv2D) -> list[tuple[int, DirectTiling]]:
     scored = []
     for length in tiles.divisors(math.prod(conv.out_shape[2:])):
         cut = _in_rows(conv, length)
-        for tile in direct_tiling.tile_candidates(cpu, cut):
-            panels = tiles.ceil_div(conv.out_channels, cpu.lanes * tile.blocks)
-            for parts in tiles.divisors(panels):
-                if parts <= 4 * cpu.cores:
-                    tiling = DirectTiling(tile, 1, parts)
-                    scored.append((direct_tiling.cost(cpu, cut, tiling), length, tiling))
+        for tile in direct_tiling.tiles_for(cpu, cut, length):
+            for parts in direct_tiling.part_counts(cpu, direct_tiling.out_blocks(cpu, conv), tile):
+                tiling = DirectTiling(tile, 1, parts)
+                scored.append((direct_tiling.cost(cpu, cut, tiling), length, tiling))
     scored.sort(key=lambda entry: entry[0])
     return [(length, tiling) for cost, length, tiling in scored if cost <= 1.25 * scored[0][0]]
 
@@ -59,7 +57,7 @@ def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, DirectTiling]:
     ranked = _ranked(cfg.hardware, typical(conv))
     blocks = tiles.ceil_div(conv.out_channels, cfg.hardware.lanes)
     likely = list(dict.fromkeys(tiling.tile for _, tiling in ranked))[:12]
-    tile = tiles.define_tile(cfg, likely, within=blocks // conv.groups if conv.groups > 1 else 0)
+    tile = direct_tiling.define_tile(cfg, conv, likely, None)
     length, tiling = next((entry for entry in ranked if entry[1].tile == tile), ranked[0])
     lengths = tiles.divisors(typical(math.prod(conv.out_shape[2:])))
     length = cfg.define_shortlist("band_pixels", sorted({x[0] for x in ranked}), lengths, length)

@@ -56,9 +56,11 @@ class Winograd:
         """The transforms down and across."""
         return [_AS_IT_IS if taps == 1 else self.transform for taps in conv.kernel]
 
-    def applies(self, conv: Conv2D) -> bool:
-        """Whether the convolution is dense, with this transform's taps, and packed ahead."""
-        dense = conv.dilation == (1, 1) and conv.groups == 1 and conv.kernel != (1, 1)
+    def applies(self, cpu: Cpu, conv: Conv2D) -> bool:
+        """Whether it has this transform's taps, is packed ahead, and any groups fill vectors."""
+        widths = (conv.weight_shape[1], conv.out_channels // conv.groups)
+        is_whole = conv.groups == 1 or not any(width % cpu.lanes for width in widths)
+        dense = conv.dilation == (1, 1) and conv.kernel != (1, 1) and is_whole
         fitted = [(each.taps, each.stride) for each in self._axes(conv)]
         own = list(zip(conv.kernel, conv.strides, strict=True))
         return dense and conv.constant_weights and fitted == own
@@ -84,14 +86,11 @@ class Winograd:
         rows, cols = self._grid(conv, tiling.patch)
         count = tiling.patch[0] * tiling.patch[1]
         panels = ceil_div(conv.out_channels, cpu.lanes * tiling.tile.blocks) // tiling.parts
-        blocks, in_blocks = panels * tiling.tile.blocks, ceil_div(conv.in_channels, cpu.lanes)
+        depth = conv.weight_shape[1]
+        blocks, in_blocks = panels * tiling.tile.blocks, ceil_div(depth, cpu.lanes)
         waves = loops.waves(conv.shape[0] * rows * cols * tiling.parts, cpu)
 
-        products = (
-            positions
-            * conv.in_channels
-            * tiles.row_cost(microkernel(cpu), tiling.tile, count, blocks)
-        )
+        products = positions * depth * tiles.row_cost(microkernel(cpu), tiling.tile, count, blocks)
         # Each value of a transform is stored and loaded twice, besides its arithmetic. Those that
         # miss L1 cost by the line.
         moves = max(cpu.vector_bytes / 32, 1)
@@ -106,7 +105,7 @@ class Winograd:
         # A spectrum that has left L2 slows the products by a share that the tile hardly changes.
         spills = 0 if scratch <= cpu.l2 * 0.6 else _SPILLED_SLOWDOWN * products
         distinct = math.prod(each.weights for each in axes)
-        weights = distinct * conv.in_channels * blocks
+        weights = distinct * depth * blocks
         stay = weights * cpu.vector_bytes + scratch <= cpu.l2 * 0.8
         # The first pass over the weights finds them in memory. Later ones find them in the last
         # cache, unless they are too large for the part of it that a layer can count on.
@@ -127,13 +126,11 @@ class Winograd:
                 for _, tiling in self.ranked(cpu, typical(conv))
             ]
             return sorted(scored, key=lambda pair: pair[0])
-        blocks = ceil_div(conv.out_channels, cpu.lanes)
         tilings = [
             PatchTiling(tile, (rows, cols), parts)
             for rows, cols in self._patches(conv)
-            for tile in tiles.candidates(microkernel(cpu), rows * cols, blocks)[:4]
-            for parts in tiles.divisors(ceil_div(blocks, tile.blocks))
-            if parts <= 4 * cpu.cores
+            for tile in direct_tiling.tiles_for(cpu, conv, rows * cols)[:4]
+            for parts in _part_counts(cpu, conv, tile)
         ]
         scored = sorted(((self.cost(cpu, conv, p), p) for p in tilings), key=lambda pair: pair[0])
         return [pair for pair in scored if pair[0] <= 1.3 * scored[0][0]]
@@ -148,12 +145,14 @@ class Winograd:
         patch = cfg.define_shortlist("patch", areas[:12], self._patches(typical(conv)))
         default = next((tiling for tiling in tilings if tiling.patch == patch), tilings[0])
         shapes = list(dict.fromkeys(tiling.tile for tiling in tilings))
-        tile = tiles.define_tile(cfg, shapes, default.tile)
         blocks = ceil_div(conv.out_channels, cfg.hardware.lanes)
-        parts = direct_tiling.define_parts(cfg, blocks, tile, default.parts)
+        tile = direct_tiling.define_tile(cfg, conv, shapes, default.tile)
+        parts = conv.groups
+        if conv.groups == 1:
+            parts = direct_tiling.define_parts(cfg, blocks, tile, default.parts)
         count = patch[0] * patch[1]
         spectrum = math.prod(each.weights for each in self._axes(conv))
-        weight_bytes = spectrum * conv.in_channels * blocks * cfg.hardware.vector_bytes
+        weight_bytes = spectrum * conv.weight_shape[1] * blocks * cfg.hardware.vector_bytes
         patches = typical(conv.shape[0] * math.prod(self._grid(conv, patch)))
         # Weights that L2 cannot keep are fetched again for every patch.
         uses = count if weight_bytes / parts > cfg.hardware.l2 / 2 else count * patches
@@ -206,15 +205,18 @@ class Winograd:
     ) -> te.Tensor:
         *patches, height, width, _, count, lanes = map(whole, spectrum.shape)
         tall, wide = self._axes(conv)
-        chunk_size = tiles.channel_chunk(cpu, conv.in_channels)
-        chunk = te.reduce_axis((0, conv.in_channels // chunk_size), "chunk")
+        chunk_size = tiles.channel_chunk(cpu, depth := conv.weight_shape[1])
+        chunk = te.reduce_axis((0, depth // chunk_size), "chunk")
         within = te.reduce_axis((0, chunk_size), "within")
 
         def product(
             n: Expr, py: Expr, px: Expr, k: Expr, y: Expr, x: Expr, t: Expr, lane: Expr
         ) -> Expr:
             first, place = chunk * chunk_size, te.min(t, count - 1)
-            value = spectrum[n, py, px, y, x, first // lanes, place, first % lanes + within]
+            block = first // lanes
+            if conv.groups > 1:
+                block += k // (conv.out_channels // conv.groups // lanes) * (depth // lanes)
+            value = spectrum[n, py, px, y, x, block, place, first % lanes + within]
             own = te.min(y, tall.weights - 1), te.min(x, wide.weights - 1)
             factor = weight[k // tile.blocks, *own, first + within, k % tile.blocks, lane]
             return te.sum(value * factor, axis=[chunk, within])
@@ -321,6 +323,12 @@ class Winograd:
         if microkernel(cpu).pipeline and not is_open(conv):
             hints.version(sch, place)
             hints.version(sch, sch.fuse(tile_row, tile_col))
+
+
+def _part_counts(cpu: Cpu, conv: Conv2D, tile: Tile) -> list[int]:
+    """A group is a part, so that its task transforms only its own inputs."""
+    blocks = direct_tiling.out_blocks(cpu, conv)
+    return [conv.groups] if conv.groups > 1 else direct_tiling.part_counts(cpu, blocks, tile)
 
 
 def _unroll_vectors(sch: s_tir.Schedule, loop: LoopRV, lane: LoopRV) -> None:

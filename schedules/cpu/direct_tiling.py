@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
@@ -15,6 +16,9 @@ from tvm_ext.workloads import Conv2D
 
 #: Starting a task or a panel: its address arithmetic and its first cache misses.
 _START_COST = 100
+_PARTS_PER_CORE = 4
+#: Below this many terms in a sum, no panel crowds a cache.
+_LEAST_DEPTH_FOR_SLABS = 512
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,13 @@ def out_blocks(cpu: Cpu, conv: Conv2D) -> int:
     return ceil_div(conv.out_channels, cpu.lanes)
 
 
-def tile_candidates(cpu: Cpu, conv: Conv2D) -> tuple[Tile, ...]:
-    """The register tiles worth trying, the cheapest first. A panel stays within one group."""
+def tiles_for(cpu: Cpu, conv: Conv2D, pixels: int) -> tuple[Tile, ...]:
+    """The tiles worth trying on so many pixels, the cheapest first. No panel spans two groups."""
     per_group = out_blocks(cpu, conv) // conv.groups
-    found = tiles.candidates(microkernel(cpu), conv.out_shape[3], per_group)
+    found = tiles.candidates(microkernel(cpu), pixels, per_group)
     if conv.groups > 1:
         found = tuple(tile for tile in found if per_group % tile.blocks == 0)
-    return found or tiles.candidates(microkernel(cpu), conv.out_shape[3], 1)
+    return found or tiles.candidates(microkernel(cpu), pixels, 1)
 
 
 def _band_bytes(conv: Conv2D, tiling: DirectTiling) -> float:
@@ -51,11 +55,17 @@ def _band_bytes(conv: Conv2D, tiling: DirectTiling) -> float:
     return rows_read * padding.span(conv, 1) * channels_read * FLOAT_BYTES
 
 
+def _slab_counts(cpu: Cpu, conv: Conv2D) -> list[int]:
+    is_whole = conv.groups == 1 and conv.in_channels % cpu.lanes == 0
+    is_long = math.prod(conv.weight_shape[1:]) >= _LEAST_DEPTH_FOR_SLABS
+    return tiles.divisors(conv.in_channels // cpu.lanes) if is_whole and is_long else [1]
+
+
 def _slabs(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> int:
     """If a long panel and its band crowd each other out of L2, enough for L1 to hold one."""
     panel_bytes = math.prod(conv.weight_shape[1:]) * tiling.tile.blocks * cpu.vector_bytes
     crowded = panel_bytes > cpu.l2 / 4 and panel_bytes + _band_bytes(conv, tiling) > cpu.l2 * 0.75
-    if not crowded or conv.groups > 1 or conv.in_channels % cpu.lanes:
+    if not crowded or _slab_counts(cpu, conv) == [1]:
         return 1
     chunks = conv.in_channels // cpu.lanes
     return chunks // tiles.largest_divisor(chunks, chunks * cpu.l1 / panel_bytes)
@@ -99,16 +109,28 @@ def best_tiling(cpu: Cpu, conv: Conv2D, tile_choices: tuple[Tile, ...] = ()) -> 
     usual = typical(conv)
     tilings = [
         DirectTiling(tile, rows, parts)
-        for tile in tile_choices or tile_candidates(cpu, usual)
+        for tile in tile_choices or tiles_for(cpu, usual, usual.out_shape[3])
         for rows in tiles.divisors(usual.out_shape[2])
-        for parts in tiles.divisors(ceil_div(out_blocks(cpu, conv), tile.blocks))
+        for parts in part_counts(cpu, out_blocks(cpu, conv), tile)
     ]
     return min(tilings, key=lambda tiling: expected_cost(cpu, conv, tiling))
 
 
+def define_tile(cfg: Config, conv: Conv2D, likely: Sequence[Tile], default: Tile | None) -> Tile:
+    group = out_blocks(cfg.hardware, conv) // conv.groups if conv.groups > 1 else 0
+    return tiles.define_tile(cfg, likely, default, within=group)
+
+
+def part_counts(cpu: Cpu, blocks: int, tile: Tile) -> list[int]:
+    """A few for each core; or one for each panel, as a prime number of them needs."""
+    panels = ceil_div(blocks, tile.blocks)
+    return [n for n in tiles.divisors(panels) if n <= _PARTS_PER_CORE * cpu.cores or n == panels]
+
+
 def define_parts(cfg: Config, blocks: int, tile: Tile, default: int) -> int:
     """The knob "parts", rounded down to a divisor of the number of panels."""
-    most = cfg.define_knob("parts", range(1, min(blocks, 4 * cfg.hardware.cores) + 1), default)
+    counts = sorted({*range(1, min(blocks, _PARTS_PER_CORE * cfg.hardware.cores) + 1), blocks})
+    most = cfg.define_knob("parts", counts, default if default in counts else blocks)
     return tiles.largest_divisor(ceil_div(blocks, tile.blocks), most)
 
 
@@ -123,13 +145,11 @@ def choose(cfg: Config, conv: Conv2D) -> DirectTiling:
     if "parts" in cfg.knobs:
         default = DirectTiling(cfg["tile"].val, cfg["band_rows"].val, cfg["parts"].val)
     else:
-        likely, best = tile_candidates(cpu, usual), best_tiling(cpu, conv).tile
-        group = out_blocks(cpu, conv) // conv.groups if conv.groups > 1 else 0
-        default = best_tiling(cpu, conv, (tiles.define_tile(cfg, likely, best, within=group),))
+        likely, best = tiles_for(cpu, usual, usual.out_shape[3]), best_tiling(cpu, conv).tile
+        default = best_tiling(cpu, conv, (define_tile(cfg, conv, likely, best),))
     rows = cfg.define_knob("band_rows", tiles.divisors(usual.out_shape[2]), default.band_rows)
-    parts = define_parts(
-        cfg, out_blocks(cpu, conv), default.tile, min(default.parts, 4 * cpu.cores)
-    )
+    parts = define_parts(cfg, out_blocks(cpu, conv), default.tile, default.parts)
     prefetch = tiles.define_prefetch(cfg, microkernel(cpu), pixels_per_weight(conv))
     tiling = DirectTiling(default.tile, rows, parts, prefetch)
-    return replace(tiling, slabs=_slabs(cpu, usual, tiling))
+    slabs = cfg.define_knob("slabs", _slab_counts(cpu, conv), _slabs(cpu, usual, tiling))
+    return replace(tiling, slabs=slabs)

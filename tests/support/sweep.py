@@ -129,6 +129,12 @@ def halving(rng, lanes):
     return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
 
 
+def whole_groups(rng, lanes):
+    groups, (inputs, outputs) = rng.randint(2, 5), _pair(rng, lanes, 2 * lanes, 3 * lanes)
+    fields = {"kernel": (3, 3), "strides": rng.choice([(1, 1), (1, 1), (2, 2)]), "dilation": (1, 1)}
+    return _conv(rng, groups * inputs, groups * outputs, groups=groups, **fields)
+
+
 def stem(rng, lanes, taps=4):
     """A first layer whose stride leaves it so many taps in each phase."""
     strides = _pair(rng, 2, 2, 3, 4)
@@ -316,7 +322,7 @@ KINDS = [
     *(transposed, transposed_grouped, dense, relu, softmax, softmax_rows, pool, resize),
 ]
 CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS, ragged_groups]
-CPU_KINDS += [lopsided, halving, stem, short_stem]
+CPU_KINDS += [lopsided, halving, stem, short_stem, whole_groups]
 
 
 def draw(kind, lanes, seed):

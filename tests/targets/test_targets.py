@@ -152,6 +152,15 @@ def test_features_in_a_file_reach_llvm(written, tmp_path):
         tvm_ext.target(path)
 
 
+def test_rates_in_a_file_reach_the_target(tmp_path):
+    (path := tmp_path / "chip.toml").write_text(f"{CLEAN}fma_ports = 1\nMemory-Bandwidth = 3")
+    cpu = targets.hardware(tvm_ext.target(path))
+    assert (cpu.fma_ports, cpu.l3_bandwidth, cpu.memory_bandwidth) == (1, 0, 3)
+    path.write_text(f"{CLEAN}l3_bandwidth = 0")
+    with pytest.raises(tvm_ext.Error, match="l3_bandwidth is 0, not a whole number from 1 to 256"):
+        tvm_ext.target(path)
+
+
 def test_features_are_those_that_llvm_may_use():
     hidden = {**tvm_ext.target("cortex-a76").export(), "mattr": ["+neon", "-dotprod"]}
     assert targets.cpu(tvm_ext.target(hidden)).features == ("fullfp16",)
