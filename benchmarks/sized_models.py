@@ -121,7 +121,7 @@ CASES = {
     ),
     "unet": Case(unet, (1, 3, "h", "w"), (256, 128, 512), range(128, 384, 48)),
     "resnet50": Case(
-        functools.partial(zoo.build, "resnet50"), ("n", 3, 224, 224), (4, 1, 16), range(1, 5)
+        functools.partial(zoo.build, "resnet50"), ("n", 3, 224, 224), (4, 1, 16), range(1, 6)
     ),
     "minilm": Case(
         functools.partial(_minilm, "model.onnx"), (1, "t"), (128, 32, 512), range(1, 300, 23)

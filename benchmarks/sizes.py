@@ -5,28 +5,28 @@ python benchmarks/sizes.py time FOLDER
 """
 
 import functools
-import multiprocessing
 import os
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import onnx
 import onnxruntime
 import staged
-import turns
-from sized_models import CASES, Case
+from sized_models import CASES, Case, Feed
 
 import tvm_ext
 from tvm_ext.accuracy.bounds import relative_error
+from tvm_ext.support import turns
 
 Row = tuple[str, ...]
+Call = Callable[[], object]
+_TURN_SECONDS, _WARM_UP_SECONDS = 0.15, 0.03
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def _seconds(call: Call) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -52,53 +52,44 @@ def prepare(folder: Path, name: str, case: Case) -> Iterator[Row]:
     yield name, f"{costs[0]:.1f}", *(f"{a / b:.2f}" for a, b in pairs), f"{error:.1e}"
 
 
-def _calls(path: Path, case: Case, *sizes: int) -> list[Callable[[], object]]:
-    model = tvm_ext.load(path)
-    names = [port.name for port in model.signature.inputs]
-    return [functools.partial(model.run, case.feed(names, size)) for size in sizes]
+def _turn(calls: Sequence[Call]) -> turns.Turn:
+    """One pass over the calls, once the last contestant's threads have come to rest."""
+    measure = turns.of_calls(lambda: [call() for call in calls], _TURN_SECONDS, _WARM_UP_SECONDS)
 
+    def turn() -> float:
+        turns.wait_until_idle()
+        return measure()
 
-def _ours(path: Path, case: Case, *sizes: int) -> turns.Ready:
-    calls = _calls(path, case, *sizes)
-    return turns.Ready(lambda: [call() for call in calls])
-
-
-def _theirs(path: Path, case: Case, threads: int) -> turns.Ready:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    peer = onnxruntime.InferenceSession(path, options)
-    feeds = [case.feed([put.name for put in peer.get_inputs()], size) for size in case.stream]
-    return turns.Ready(lambda: [peer.run(None, each) for each in feeds])
-
-
-def _first_calls(path: Path, case: Case) -> tuple[float, float]:
-    """After one call at the typical size: the stream's first pass, and the better of two more."""
-    sizes = random.Random(0).sample(case.stream, len(case.stream))
-    typical, *calls = _calls(path, case, case.tried[0], *(n for n in sizes if n != case.tried[0]))
-    typical()
-    first, *later = (sum(map(_seconds, calls)) for _ in range(3))
-    return first, min(later)
+    return turn
 
 
 def timed(folder: Path, name: str, case: Case, threads: int, rounds: int) -> Iterator[Row]:
+    opened = tvm_ext.load(folder / f"{name}.open.so")
+    names, typical = [port.name for port in opened.signature.inputs], case.tried[0]
+
+    def calls(run: Callable[[Feed], object], *sizes: int) -> list[Call]:
+        return [functools.partial(run, case.feed(names, size)) for size in sizes]
+
     def row(label: str, ours: float, theirs: float) -> Row:
         return name, label, f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{ours / theirs:.2f}"
 
-    opened = functools.partial(_ours, path := folder / f"{name}.open.so", case)
-    pairs = {
-        f"{size}, fixed": (
-            functools.partial(opened, size),
-            functools.partial(_ours, folder / f"{name}.{size}.so", case, size),
-        )
-        for size in case.tried
-    }
-    peer = functools.partial(_theirs, folder / f"{name}.onnx", case, threads)
-    pairs["stream, ONNX Runtime"] = functools.partial(opened, *case.stream), peer
-    for label, pair in pairs.items():
-        with turns.field(dict(enumerate(pair))) as field:
-            yield row(label, *map(statistics.median, field.rounds([0, 1], rounds).values()))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
-        yield row("first calls, later ones", *apart.submit(_first_calls, path, case).result())
+    def contest(label: str, rival: Callable[[Feed], object], *sizes: int) -> Row:
+        pair = [_turn(calls(run, *sizes)) for run in (opened.run, rival)]
+        return row(label, *map(statistics.median, turns.take(pair, rounds)))
+
+    stream = [size for size in case.stream if size != typical]
+    random.Random(0).shuffle(stream)
+    opened.run(case.feed(names, typical))
+    # Each size's first call, and at once its second.
+    pairs = [(_seconds(call), _seconds(call)) for call in calls(opened.run, *stream)]
+    yield row("first calls, second ones", *map(sum, zip(*pairs, strict=True)))
+    yield row("the slowest of those", *max(pairs, key=lambda pair: pair[0] - pair[1]))
+    for size in case.tried:
+        yield contest(f"{size}, fixed", tvm_ext.load(folder / f"{name}.{size}.so").run, size)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    peer = onnxruntime.InferenceSession(folder / f"{name}.onnx", options)
+    yield contest("stream, ONNX Runtime", functools.partial(peer.run, None), *stream)
 
 
 def _show(row: Row) -> None:
@@ -106,7 +97,7 @@ def _show(row: Row) -> None:
 
 
 def main() -> None:
-    args = staged.arguments(__doc__, rounds=5)
+    args = staged.arguments(__doc__)
     os.environ["TVM_EXT_KERNEL_CACHE_MB"] = "0"
     work = functools.partial(timed, threads=args.threads, rounds=args.rounds)
     if args.action == "prepare":

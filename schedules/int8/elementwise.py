@@ -36,7 +36,7 @@ def each_vector(
     count = code.held(ceil_div(length, _STRETCH if is_open(length) else stretch))
     with written.spread(code, rows * count, planned_work(rows * length) / width * cost / 4) as task:
         if is_open(length):
-            # Stretches that overlap would have two cores write the same lines.
+            # The last stretch is what remains, but at least a vector.
             origin = task % count * _STRETCH
             stretch = tirx.min(tirx.max(length - origin, width), stretch)
             origin = code.held(tirx.min(origin, length - stretch))

@@ -15,7 +15,7 @@ from tvm_ext.schedules.int8 import results, staging
 from tvm_ext.schedules.int8.staging import Tensors, covering
 from tvm_ext.support.code import Code, Index, Ref
 from tvm_ext.support.scalar import balanced_sum
-from tvm_ext.support.sizes import is_open, typical
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads.quantized import QResize
 
 VERSION = 1
@@ -28,8 +28,8 @@ def applies(layer: QResize) -> bool:
     resize = layer.layer
     if len(resize.shape) != 4 or not set(resize.axes) <= {2, 3}:
         return False
-    is_cropping = resize.coordinate_mode == "tf_crop_and_resize"
-    if is_open(resize) and (is_cropping or resize_taps.are_uncounted(resize)):
+    is_plain = resize.coordinate_mode != "tf_crop_and_resize" and not resize.antialias
+    if not is_plain and (resize.is_open(2) or resize.is_open(3)):
         return False
     taps = [typical(resize).taps(axis) for axis in (2, 3)]
     return not any(each.outside.any() or each.index.shape[1] > _MOST_TAPS for each in taps)
@@ -57,7 +57,6 @@ def compute(cfg: Config, layer: QResize, *inputs: te.Tensor) -> te.Tensor:
         for axis in (2, 3)
     ]
     counts = [int(each.shape[1]) for each in tables[:2]]
-
     work = planned_work(math.prod(resize.out_shape)) / unit.lanes
 
     def write(code: Code, out: Ref, given: Tensors) -> None:

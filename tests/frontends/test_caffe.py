@@ -61,6 +61,15 @@ def test_the_translations_of_many_more(tmp_path):
     assert [kind for kind in CONVERTERS if f'"{kind}"' not in seen] == ["LSTM"]
 
 
+def test_translations_for_named_sizes_give_the_same(tmp_path):
+    for seed in range(40):
+        net = Random(seed)
+        path, x = net.save(tmp_path), normal(*net.input_shape)
+        named = [f"size{at}={size}" for at, size in enumerate(x.shape)]
+        opened, fixed = translated(path, {"data": named}), translated(path)
+        assert_match(onnx_runtime(opened, x), onnx_runtime(fixed, x))
+
+
 def test_less_usual_fields(tmp_path):
     net, other = Net(HEADER + ' input: "other" input_shape { dim: 3 dim: 9 }'), normal(3, 9, seed=1)
     weight, slope, row = net.weight(72, 5), np.float32([0.3]), net.weight(8)

@@ -38,6 +38,13 @@ def test_resize(tmp_path, op, corners, centres):
     check(b.save(tmp_path, *outputs), x, bound=1e-5 if "Bilinear" in op else 0)
 
 
+def test_resize_to_a_size_that_arrives_at_run_time(tmp_path):
+    b, x, size = Builder(), normal(1, 14, 6, 2), np.int32([27, 4])
+    inputs, options = [b.input(x), b.input(size)], "ResizeBilinearOptions"
+    y = b.op("RESIZE_BILINEAR", inputs, b.tensor([1, 1, 1, 2]), options, halfPixelCenters=True)
+    check(b.save(tmp_path, y), x, size)
+
+
 def test_softmax_applies_beta(tmp_path):
     b, x = Builder(), normal(2, 7)
     y = b.op("SOFTMAX", [b.input(x)], b.tensor(x.shape), "SoftmaxOptions", beta=2.5)

@@ -1,13 +1,17 @@
 """Quantized, recurrent and normalizing layers and resizes keep their kernels at open sizes."""
 
+import ctypes
+import functools
+
 import numpy as np
 import pytest
-from support import qdq, real_model
+from support import boards, qdq, real_model, standalone
 from support.onnx_models import normal
 from support.open_models import Graph
 from support.references import assert_match, onnx_runtime
 
 import tvm_ext
+from tvm_ext import deploy
 
 
 def implementations(model):
@@ -18,7 +22,7 @@ def operators(model):
     return [each.workload.op for each in model.layers if each.workload]
 
 
-def test_quantized_images_give_the_bytes_of_fixed_builds():
+def quantized_images():
     b = qdq.Builder()
     x = b.input(1, 3, 18, 14)
     x = b.rounded(b.conv(x, 16, 3, 3, 3, strides=[2, 2], auto_pad="SAME_UPPER"))
@@ -26,12 +30,65 @@ def test_quantized_images_give_the_bytes_of_fixed_builds():
     y = b.rounded(b.conv(y, 24, 1, 3, 3, group=24, strides=[2, 1], auto_pad="SAME_LOWER"))
     y = b.rounded(b.node("Mul", y, b.rounded(b.node("Sigmoid", y), 1 / 256, 0)))
     gate = b.rounded(b.node("GlobalAveragePool", y))
-    proto = b.model(b.rounded(b.node("Mul", y, gate)))
-    model = tvm_ext.compile(proto, shapes={"x0": ("n", 3, "h=18", "w=14")})
+    return b.model(b.rounded(b.node("Mul", y, gate))), {"x0": ("n", 3, "h=18", "w=14")}
+
+
+@functools.cache
+def from_fixed_builds():
+    inputs = normal(2, 3, 7, 33), normal(1, 3, 2, 1)
+    proto, _ = quantized_images()
+    return [(x, *tvm_ext.compile(proto, shapes={"x0": x.shape}).run(x)) for x in inputs]
+
+
+def test_quantized_images_give_the_bytes_of_fixed_builds():
+    proto, shapes = quantized_images()
+    model = tvm_ext.compile(proto, shapes=shapes)
     assert operators(model) == ["qconv2d"] * 3 + ["qtable", "qpool2d", "qbinary"]
-    for shape in ((2, 3, 7, 33), (1, 3, 2, 1)):
-        x, fixed = normal(*shape), tvm_ext.compile(proto, shapes={"x0": shape})
-        np.testing.assert_array_equal(model.run(x), fixed.run(x))
+    for x, expected in from_fixed_builds():
+        np.testing.assert_array_equal(model.run(x)[0], expected)
+
+
+@pytest.mark.full
+def test_quantized_images_on_a_board():
+    proto, shapes = quantized_images()
+    model = tvm_ext.compile(proto, "cortex-a76", shapes)
+    with (
+        boards.emulated_board(boards.unique_key(), cpu="cortex-a76") as board,
+        board.connect() as session,
+    ):
+        for x, expected in from_fixed_builds():
+            np.testing.assert_array_equal(session.load(model).run(x)[0], expected)
+
+
+@pytest.mark.full
+def test_quantized_images_keep_within_a_standalone_workspace(tmp_path):
+    proto, shapes = quantized_images()
+    deploy.export_standalone(proto, tmp_path, shapes=shapes)
+    library, size = ctypes.CDLL(str(tmp_path / "libnet.so")), ctypes.c_size_t()
+    for x, expected in from_fixed_builds():
+        given, found, out = np.int64(x.shape), np.zeros(4, "int64"), np.empty_like(expected)
+        shape, *tensors = (standalone.addresses([each]) for each in (given, x, out))
+        assert library.net_plan(shape, 1, standalone.addresses([found]), ctypes.byref(size)) == 0
+        room = standalone.aligned(size.value + 2**16)
+        workspace = ctypes.c_void_p(room.ctypes.data)
+        assert library.net_run_shaped(shape, *tensors, workspace, 1, None, None) == 0
+        assert (room[size.value :] == 255).all()
+        np.testing.assert_array_equal(out, expected)
+
+
+def test_quantized_attention_needs_a_maximum_for_its_sums():
+    b = qdq.Builder()
+    x = b.input(1, 9, 20)
+    scores = b.rounded(b.node("MatMul", x, b.node("Transpose", x, perm=[0, 2, 1])), 0.3)
+    weights = b.rounded(b.node("Softmax", scores), 1 / 256, 0)
+    out = b.rounded(b.node("MatMul", weights, x))
+    model = tvm_ext.compile(b.model(out), shapes={"x0": (1, "t=9<=512", 20)})
+    assert operators(model) == ["qmatmul", "qsoftmax", "qmatmul"]
+    for length in (1, 3, 37):
+        b.inputs["x0"] = normal(1, length, 20) / 2
+        assert np.abs(model.run(b.inputs)[0] - b.expected(out)[0]).max() < 1.1 * 0.037
+    unbounded = tvm_ext.compile(b.model(out), shapes={"x0": (1, "t=9", 20)})
+    assert "unless its size has a maximum" in unbounded.explain()
 
 
 @pytest.mark.full

@@ -59,7 +59,11 @@ class _Numbers:
 
     def _size(self, expr: tirx.Expr) -> Size:
         """TVM counts a buffer's vectors with C's division, which is exact there."""
-        return sizes.whole(structural_map(expr, (tirx.Div, lambda it: it.a // it.b)), self._bound)
+
+        def floored(it: tirx.Div) -> tirx.Expr:
+            return it.a // it.b if "int" in str(it.ty.dtype) else it
+
+        return sizes.whole(structural_map(expr, (tirx.Div, floored)), self._bound)
 
     def bytes_of(self, allocation: tirx.AllocBuffer) -> Size:
         """0 for a buffer that is better on the stack."""

@@ -1,5 +1,6 @@
 """The ONNX graph that a Caffe net becomes, and a layer as its converter sees it."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -99,6 +100,13 @@ class Graph:
             place = next(at for at, each in enumerate(self.nodes) if each is node)
             self.nodes.append(self.nodes.pop(place))
         return result
+
+    def restate(self, **attrs: object) -> None:
+        """If sizes are named, give the latest node these attributes in place of its own."""
+        if self.is_open:
+            node = self.nodes[-1]
+            del node.attribute[:]
+            node.attribute.extend(itertools.starmap(helper.make_attribute, attrs.items()))
 
     def reshaped(self, x: Blob, kept: int, middle: Sequence[int], resumed: int) -> Blob:
         """`middle` stands in place of its sizes from `kept` until `resumed`."""

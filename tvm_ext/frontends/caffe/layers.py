@@ -69,14 +69,15 @@ def pooling(layer: Layer) -> Blob:
             )
         after.append(last - stride * (last >= size + pad) + window - size - pad)
     attrs = {"kernel_shape": kernel, "strides": strides, "pads": pads * 2}
-    if layer.graph.is_open:
-        counting = {"count_include_pad": 1} if op == "AveragePool" and any(pads) else {}
-        return layer.graph.add(op, x, ceil_mode=int(ceil), **counting, **attrs)
     if op == "MaxPool" or not any(pads):
         ends = [max(each, 0) for each in after]
-        return layer.graph.add(op, x, kernel_shape=kernel, strides=strides, pads=pads + ends)
-    overhangs = int(any(end > pad for end, pad in zip(after, pads, strict=True)))
-    return layer.graph.add(op, x, ceil_mode=overhangs, count_include_pad=1, **attrs)
+        result = layer.graph.add(op, x, **attrs | {"pads": pads + ends})
+    else:
+        overhangs = int(any(end > pad for end, pad in zip(after, pads, strict=True)))
+        result = layer.graph.add(op, x, ceil_mode=overhangs, count_include_pad=1, **attrs)
+    counting = {"count_include_pad": int(any(pads))} if op == "AveragePool" else {}
+    layer.graph.restate(ceil_mode=int(ceil), **counting, **attrs)
+    return result
 
 
 def inner_product(layer: Layer) -> Blob:
