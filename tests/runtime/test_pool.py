@@ -48,7 +48,9 @@ def with_one_stalled(path, stalled):
 def test_the_others_take_the_shares_of_a_thread_that_stalls(thread, tmp_path):
     (path := tmp_path / "pool.so").write_bytes(pool.library(probe.host_arch()))
     stalled = thread * pool.SHARES_PER_THREAD
-    ended = workers.Worker(fresh=False).call(functools.partial(with_one_stalled, str(path), stalled))
+    ended = workers.Worker(fresh=False).call(
+        functools.partial(with_one_stalled, str(path), stalled)
+    )
     assert sorted(ended) == list(range(THREADS * pool.SHARES_PER_THREAD))
     assert ended[-1] == stalled
 

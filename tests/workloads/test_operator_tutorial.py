@@ -54,14 +54,15 @@ def test_it_folds_fuses_and_takes_a_pin(tutorial):
     assert_match(model.run(x), onnx_runtime(proto, x))
 
 
-def test_what_it_declines_stays_generic_and_takes_no_number(tutorial):
+def test_what_it_declines_is_left_to_us_and_takes_no_number(tutorial):
     def body(x, weight):
         strided = relax.op.nn.conv3d(x, graphs.const(3, 2, 1, 1, 1), strides=2)
         return relax.op.nn.conv3d(strided, weight)
 
     mod = graphs.module(body, x=(1, 2, 4, 4, 4), weight=(5, 3, 1, 2, 2))
     assert [each.name for each in graphs.compile_checked(mod).layers if each.workload] == [
-        "conv3d_0"
+        "conv3d_planes_0",
+        "conv3d_0",
     ]
     assert not any(each.workload for each in tvm_ext.compile(mod, "opencl").layers)
 

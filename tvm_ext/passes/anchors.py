@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -43,6 +43,16 @@ class Anchors:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._counts: Counter[str] = Counter()
+        self._stem = ""
+
+    @contextlib.contextmanager
+    def named(self, stem: str) -> Iterator[None]:
+        """Layers that are made meanwhile are named after `stem`, in place of their op."""
+        self._stem = stem
+        try:
+            yield
+        finally:
+            self._stem = ""
 
     def declared(self, call: relax.Call, tensors: Sequence[Value]) -> Value | None:
         """The call as a workload that names its operator. The newest class is asked first."""
@@ -71,7 +81,8 @@ class Anchors:
         if not registry.applies(workload, self._target):
             raise NotApplicableError
         # Other dtypes count apart, so that a strategy for one of them renames no float32 layer.
-        stem = workload.op if workload.dtype == "float32" else f"{workload.op}_{workload.dtype}"
+        op = self._stem or workload.op
+        stem = op if workload.dtype == "float32" else f"{op}_{workload.dtype}"
         anchor = Anchor(f"{stem}_{self._counts[stem]}", workload)
         self._counts[stem] += 1
         results = workloads.results(workload)

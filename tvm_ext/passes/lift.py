@@ -10,7 +10,7 @@ from tvm import relax, tirx
 
 from tvm_ext import workloads
 from tvm_ext.ops import origin
-from tvm_ext.passes import algebra, recognisers
+from tvm_ext.passes import algebra, planes, recognisers
 from tvm_ext.passes.anchors import Anchors
 from tvm_ext.passes.graph import Grid, Op, Opaque, Outer, Tuple, Value, constant
 from tvm_ext.support import size_rules, sizes
@@ -155,6 +155,10 @@ class _Lifter:
             return None
         if declared := self._declared(expr):
             return declared
+        if name == "nn.conv3d":
+            with self.anchors.named(planes.STEM):
+                flat = planes.as_conv2d(expr, self._emit)
+            return None if flat is None else self._of(flat)
         if name == "concat":
             parts = self._of(expr.args[0])
             known = parts.op == Tuple() and all(each.shape for each in parts.inputs)
