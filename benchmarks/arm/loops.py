@@ -49,8 +49,8 @@ class Rating:
 
 
 def assembly(conv: Conv2D, cpu: str) -> str:
-    """The code of the implementation that `conv` gets by default."""
-    target = tvm_ext.target(cpu)
+    """The code that `conv` gets by default. Only the layer of that name may take Winograd."""
+    target = tvm_ext.target(cpu, winograd=conv == LAYERS["winograd"])
     implementation = registry.implementations(conv, target)[0]
     kernel = Kernel(implementation, conv, Config(targets.hardware(target)))
     definition = kernel.define(kernel.numpy_arguments(reference.inputs(conv)))

@@ -71,7 +71,7 @@ def test_armv7(armv7_runner, kind, seed, tmp_path):
 
 #: For each CPU, the least share of its peak in a main loop, and in a whole depthwise tile.
 LEAST = {"cortex-a72": (0.9, 0.9), "neoverse-n1": (0.9, 0.85)}
-LEAST |= {"cortex-a53": (0.7, 0.4), "cortex-a55": (0.85, 0.4)}
+LEAST |= {"cortex-a53": (0.7, 0.45), "cortex-a55": (0.85, 0.45)}
 
 
 @pytest.mark.parametrize("cpu", LEAST)

@@ -19,12 +19,12 @@ from tvm_ext.kernels.lowering.neon.products import Chunk
 #: From a load to its insertion, and from that to the first product.
 _LATENCY = 3
 #: A load needs no more lead than this, and would hold a general register for longer.
-_MOST_LEAD = 16
+_MOST_LEAD = 10
 _MOST_SKEW = 4
 #: The bytes from its pointer at which a load of 64 bits can start, whatever its alignment.
 _REACH = range(-256, 248)
-#: The order within a slot.
-_HIGH, _LOW, _INSERT, _PRODUCT = range(4)
+#: The order within a slot, which keeps its two loads apart. A late high half goes first.
+_LATE_HIGH, _LOW, _INSERT, _HIGH, _PRODUCT = range(5)
 
 
 @dataclass
@@ -156,8 +156,8 @@ def _emit(
     period, at = len(window), dict.fromkeys((PIXELS, WEIGHTS), 0)
     events = [(slot, _PRODUCT, number) for number, (slot, _) in enumerate(order.products)]
     for number, load in enumerate(order.loads):
-        events += [(load.high, _HIGH, number), (load.low, _LOW, number)]
-        events.append((load.insert, _INSERT, number))
+        events += [(load.low, _LOW, number), (load.insert, _INSERT, number)]
+        events.append((load.high, _HIGH if load.high < load.insert else _LATE_HIGH, number))
     size = chunk.reduction.item_bytes
     carriers = [code.scratch(f"half{each}") for each in _carriers(order.loads, period)]
 
