@@ -12,12 +12,14 @@ from tvm.tirx import Expr
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops
-from tvm_ext.support.sizes import at_most, larger
+from tvm_ext.support.sizes import at_most, is_open, larger
 from tvm_ext.workloads import Pool2D
 
 VERSION = 1
 
 _MAX_UNROLL = 16
+#: The rows of a task, where the height is open.
+_BAND_ROWS = 4
 
 
 def _position(pool: Pool2D, axis: int, out: int | Expr, tap: int | tirx.IterVar) -> int | Expr:
@@ -105,8 +107,9 @@ def compute(cfg: Config, pool: Pool2D, data: te.Tensor) -> te.Tensor:
 def schedule(cfg: Config, pool: Pool2D, sch: s_tir.Schedule) -> None:
     """Output rows across the cores; a row's columns stay in L1."""
     image, block, row, col, lane = sch.get_loops("out")
-    tasks = [row, block]
-    if not loops.is_open(sch, row):
+    if is_banded := loops.is_open(sch, row):
+        tasks, row = loops.in_stretches(sch, cfg.hardware, block, row, _BAND_ROWS)
+    else:
         stretch, row = sch.split(row, [math.gcd(pool.out_size[0], cfg.hardware.cores), None])
         tasks = [stretch, block, row]
     sch.reorder(image, *tasks)
@@ -114,7 +117,15 @@ def schedule(cfg: Config, pool: Pool2D, sch: s_tir.Schedule) -> None:
     task = loops.spread(sch, [image, *tasks], loops.planned_work(work) / cfg.hardware.lanes)
     sch.vectorize(lane)
     placed = {"window": loops.place(sch, "window", col)}
-    placed["columns"] = loops.place(sch, "columns", task)
+    # An open row of columns would need the heap. Windows that share none can each have their own.
+    are_apart = (
+        is_open(pool.shape[3])
+        and pool.kernel[1] == pool.strides[1]
+        and not any(pool.padding)
+        and pool.dilation[1] == 1
+    )
+    home = col if are_apart else row if is_banded else task
+    placed["columns"] = loops.place(sch, "columns", home)
     for name, (*_, lane, tap) in placed.items():
         sch.reorder(tap, lane)
         sch.vectorize(lane)

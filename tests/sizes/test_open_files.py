@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+import tvm
 from support import boards as lab
 from support import standalone, tuning
 from support.onnx_models import normal
 from support.open_models import SHAPES, check_skipping, skipping
 from support.references import assert_match, onnx_runtime
+from tvm import relax
 
 import tvm_ext
 from tvm_ext import autotvm, deploy
@@ -36,6 +38,15 @@ def test_one_file_serves_threads_that_each_have_another_size(path):
     assert model.signature.inputs[0].shape == ("n", 3, "h", "w")
     assert "h: typically 24, at most 500" in model.explain()
     assert " tvm " not in model.explain()
+
+
+def test_a_single_image_is_joined_in_place():
+    model = tvm_ext.compile(skipping(), shapes={"x": (1, 3, "h=24", "w=32")})
+    assert "concat.in_place" in model.explain()
+    check_skipping(model.run, TRIED[0], TRIED[2], (1, 3, 4, 4))
+    module = tvm_ext.import_model(skipping(), {"x": (1, 3, "h=24", "w=32")})
+    main = relax.VirtualMachine(tvm.compile(module, tvm_ext.target("host")), tvm.cpu())["main"]
+    check_skipping(lambda x: [it.numpy() for it in main(tvm.runtime.tensor(x))], TRIED[2])
 
 
 @pytest.mark.parametrize(

@@ -238,10 +238,11 @@ class _Lister:
                 return _whole("arena", _size(expr.ty))
             case "relax.reshape" | "relax.memory.ensure_zero_offset":
                 return self._tensor(expr.args[0])
-            case "relax.memory.view" if isinstance(expr.args[3], tirx.IntImm):
+            case "relax.memory.view" if isinstance(expr.args[3].ty, tvm.ir.PrimType):
                 memory, offset, _ = self._tensor(expr.args[0])
-                if int(expr.args[3]) % ALIGNMENT == 0:
-                    return Place(memory, offset + int(expr.args[3]), _size(expr.ty))
+                with contextlib.suppress(sizes.NotStatic):
+                    if (shift := sizes.whole(expr.args[3])) % ALIGNMENT == 0:
+                        return Place(memory, offset + shift, _size(expr.ty))
         raise NeedsVmError(_culprit(expr), "calls TVM's runtime")
 
     def _tensor(self, expr: relax.Expr) -> Place:

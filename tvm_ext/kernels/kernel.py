@@ -155,6 +155,8 @@ class Kernel:
         with sizes.in_a_kernel(False):
             shape = tuple(map(sizes.whole, out.shape))
             is_whole = math.prod(shape) == math.prod(wanted)
+        # The model's equations may respell a part of one product, and not of the other.
+        is_whole = is_whole or math.prod(map(sizes.whole, out.shape)) == math.prod(wanted)
         permuted = shape != wanted and Counter(shape) == Counter(wanted)
         # That is most likely a user's NHWC for NCHW. Our own views can look so by chance.
         mistaken = permuted and len(shape) == 4 and not self.implementation.is_builtin

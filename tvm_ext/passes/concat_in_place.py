@@ -14,7 +14,7 @@ from tvm import relax, tirx
 
 from tvm_ext.hardware.cpus import ALIGNMENT, FLOAT_BYTES
 from tvm_ext.passes.kernels import OWN_KERNEL, sealed
-from tvm_ext.support.relax_utils import op_name, static_shape
+from tvm_ext.support.relax_utils import op_name
 
 _NAME = "concat.in_place"
 
@@ -24,7 +24,8 @@ def call(builder: relax.BlockBuilder, parts: Sequence[relax.Expr]) -> relax.Expr
     func = _kernel(parts, in_place=())
     # Joins of equal shapes may differ in which parts can move, so each keeps a kernel of its own.
     numbered = func.with_attr("tvm_ext.number", len(builder.get().functions))
-    whole = relax.TensorType(list(map(int, func.params[-1].ty.shape)), "float32")
+    batch, _, *rest = parts[0].ty.shape.values
+    whole = relax.TensorType([batch, int(func.params[-1].ty.shape[1]), *rest], "float32")
     return relax.call_tir(builder.add_func(numbered, "concat"), list(parts), whole)
 
 
@@ -33,11 +34,14 @@ def _starts(sizes: Sequence[int]) -> list[int]:
 
 
 def _kernel(parts: Sequence[Any], in_place: Container[int]) -> tirx.PrimFunc:
-    shapes = [static_shape(part.ty) or () for part in parts]
-    blocks = [shape[1] for shape in shapes]
+    blocks = [int(part.ty.shape.values[1]) for part in parts]
+    plane = [
+        int(size) if isinstance(size, tirx.IntImm) else tirx.Var("side", "int64")
+        for size in list(parts[0].ty.shape.values)[2:]
+    ]
     *sources, whole = (
-        tirx.decl_buffer(shape, "float32", "tensor", layout=None)
-        for shape in (*shapes, (1, sum(blocks), *shapes[0][2:]))
+        tirx.decl_buffer((1, count, *plane), "float32", "tensor", layout=None)
+        for count in (*blocks, sum(blocks))
     )
     copies = [
         _copy(source, whole, first)
@@ -50,7 +54,7 @@ def _kernel(parts: Sequence[Any], in_place: Container[int]) -> tirx.PrimFunc:
 
 def _copy(part: Any, whole: Any, first_block: int) -> Any:
     block, row, col, lane = (tirx.Var(name, "int32") for name in ("block", "row", "col", "lane"))
-    _, blocks, height, width, lanes = map(int, part.ty.shape)
+    _, blocks, height, width, lanes = (size.astype("int32") for size in part.ty.shape)
     value = tirx.BufferLoad(part, [0, block, row, col, lane])
     nest = tirx.BufferStore(whole, value, [0, first_block + block, row, col, lane])
     nest = tirx.For(lane, 0, lanes, tirx.ForKind.VECTORIZED, nest)
@@ -93,11 +97,17 @@ def _settle(mod: tvm.IRModule, block: Any, joins: Container[Any]) -> dict[Any, t
             continue
         *parts, whole = join.args
         outermost, base = homes.get(whole, (whole, 0))
-        sizes = [FLOAT_BYTES * math.prod(static_shape(part.ty) or ()) for part in parts]
+        # Every part is a multiple of the open sides, if there are any.
+        shapes = [list(part.ty.shape.values) for part in parts]
+        sides = math.prod(size for size in shapes[0] if not isinstance(size, tirx.IntImm))
+        sizes = [
+            FLOAT_BYTES * math.prod(int(size) for size in shape if isinstance(size, tirx.IntImm))
+            for shape in shapes
+        ]
         in_place = []
         for position, (part, start) in enumerate(zip(parts, _starts(sizes), strict=True)):
             if part in allocations and allocations[part] not in homes and start % ALIGNMENT == 0:
-                homes[allocations[part]] = outermost, base + start
+                homes[allocations[part]] = outermost, base + start * sides
                 in_place.append(position)
         mod[join.op] = _kernel(parts, in_place)
     return homes

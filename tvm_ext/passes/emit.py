@@ -253,9 +253,7 @@ class Emitter:
 
     def _concat(self, value: Value, axis: int, layout: str) -> relax.Expr:
         parts = [self.form(each, layout) for each in value.inputs]
-        contiguous = (layout, axis, value.shape[0]) == (BLOCKED, 1, 1) and not sizes.is_open(
-            value.shape
-        )
+        contiguous = (layout, axis, value.shape[0]) == (BLOCKED, 1, 1)
         if contiguous and value.dtype == "float32" and isinstance(self.kernels.hardware, Cpu):
             return self.builder.emit(concat_in_place.call(self.builder, parts))
         axis = graph.TO_NCHW[axis] if layout == CHANNELS_LAST else axis
