@@ -15,6 +15,7 @@ from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
 from tvm_ext.schedules.cpu import conv2d_transposed as transposed
 from tvm_ext.schedules.cpu import conv2d_widened as widened
 from tvm_ext.schedules.cpu import direct_tiling, padding
+from tvm_ext.schedules.cpu.conv2d_dilated import Dilated
 from tvm_ext.schedules.cpu.conv2d_phases import ByPhases
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Strided, Transform
@@ -26,12 +27,16 @@ from tvm_ext.workloads.epilogue import ALL_STEPS
 #: Up to this many channels an input is an image, which blocking would mostly fill with padding.
 _IMAGE_CHANNELS = 4
 
-_WINOGRADS: dict[str, Winograd | ByPhases] = {
+_WINOGRADS: dict[str, Winograd | ByPhases | Dilated] = {
     **{
         f"conv2d.winograd_f{outputs}x{taps}": Winograd(Transform(outputs, taps))
         for outputs, taps in ((2, 3), (4, 3), (6, 3), (2, 5), (4, 5), (2, 7))
     },
     **{f"conv2d.winograd_f{outputs}x3s2": Winograd(Strided(outputs)) for outputs in (3, 4)},
+    **{
+        f"conv2d.winograd_dilated_f{outputs}x3": Dilated(Winograd(Transform(outputs, 3)))
+        for outputs in (2, 4, 6)
+    },
     **{
         f"conv2d.winograd_phases_f{outputs}x{taps}": ByPhases(Winograd(Transform(outputs, taps)))
         for outputs, taps in ((6, 3), (5, 4))
@@ -67,7 +72,9 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         plevel = 10 if widened.beats_gathering(cpu, conv) else 5
         add(widened.compute, widened.schedule, "conv2d.widened", plevel, pack=widened.pack)
     if pointwise.applies(cpu, conv):
-        add(pointwise.compute, pointwise.schedule, "conv2d.pointwise", 15, pack=pointwise.pack)
+        # Blocking a whole image would take longer than reading the pixels that a stride leaves.
+        plevel = 12 if conv.in_channels <= _IMAGE_CHANNELS and conv.strides != (1, 1) else 15
+        add(pointwise.compute, pointwise.schedule, "conv2d.pointwise", plevel, pack=pointwise.pack)
     if conv.in_channels <= _IMAGE_CHANNELS and conv.groups == 1:
         first = functools.partial(add, layout=PLAIN, out_layout=BLOCKED)
         first(

@@ -145,8 +145,11 @@ def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: LoopRV, name: s
     sums = sch.get_sblock(tiles.sums_of(name))
     *_, block, _, pixel, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
     hints.peel_tail(sch, col, conv.out_shape[3], loops.extent(sch, pixel))
+    shares_pixels = conv.strides[1] < conv.window[1]
     if loops.extent(sch, within) >= 4:
         reduction = [chunk, tap_y, tap_x, within]
+    elif not shares_pixels and loops.extent(sch, within) == 1:
+        reduction = [within, chunk, tap_y, tap_x]
     else:
         # Were the row of taps innermost, LLVM would keep the pixels that they share, and spill.
         reduction = [tap_x, chunk, tap_y, within]

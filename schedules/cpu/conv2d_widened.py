@@ -95,6 +95,4 @@ def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:
     """The template's own schedule, and then one pass over the result."""
     cpu, wide = cfg.hardware, _widened(cfg.hardware, conv)
     _template(cpu, wide).schedule(cfg, wide, sch)
-    image, block, *_, lane = sch.get_loops("merged")
-    sch.vectorize(lane)
-    loops.spread(sch, [image, block], loops.planned_work(conv.flops) / 2 / cpu.lanes)
+    loops.last_pass(sch, "merged", loops.planned_work(conv.flops) / 2 / cpu.lanes)

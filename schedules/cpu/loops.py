@@ -54,6 +54,13 @@ def spread(sch: s_tir.Schedule, loops: Sequence[LoopRV], work: float) -> LoopRV:
     return fused
 
 
+def last_pass(sch: s_tir.Schedule, stage: str, work: float) -> None:
+    """Schedule a stage that makes a blocked image of the kernel's own, once that is complete."""
+    image, block, *_, lane = sch.get_loops(stage)
+    sch.vectorize(lane)
+    spread(sch, [image, block], work)
+
+
 def in_stretches(
     sch: s_tir.Schedule, cpu: Cpu, block: LoopRV, row: LoopRV, band_rows: int
 ) -> tuple[list[LoopRV], LoopRV]:

@@ -19,7 +19,7 @@ def _float32(cpu: Cpu) -> Microkernel:
         types=FLOAT32,
         fits=lambda tile: tile.pixels * tile.blocks + tile.blocks + spare <= cpu.registers,
         pack=functools.partial(pack_panels, lanes=cpu.lanes),
-        step_cost=_step_cost,
+        step_cost=functools.partial(_step_cost, weight=4.5 if cpu.lanes == 16 else 3),
         # One core cannot fill the channels; many must share them.
         memory_cost=min(max(13.0, 3.0 * cpu.cores), 30.0),
         unroll=_unroll,
@@ -36,10 +36,10 @@ def _unroll(tile: Tile) -> int:
     return 1 if tile.pixels * tile.blocks >= 24 else 4
 
 
-def _step_cost(tile: Tile) -> float:
+def _step_cost(tile: Tile, weight: float) -> float:
     pixels, blocks = tile
     # Two FMA pipes of latency 4 need 8 independent accumulators. Loads issue almost as fast as
-    # FMAs, but the weights stream from L2, which brings a vector in three slots.
-    busiest = max(pixels * blocks, 8, 1.2 * (pixels + blocks), 3 * blocks)
+    # FMAs, but the weights stream from L2, which brings a vector in `weight` slots.
+    busiest = max(pixels * blocks, 8, 1.2 * (pixels + blocks), weight * blocks)
     # Even a hidden load costs a little.
-    return busiest + 0.1 * pixels + 0.4 * blocks
+    return busiest + 0.1 * pixels + 0.4 * weight / 3 * blocks

@@ -129,6 +129,15 @@ def halving(rng, lanes):
     return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
 
 
+def dilated(rng, lanes):
+    fields = {
+        "kernel": (3, 3),
+        "strides": (1, 1),
+        "dilation": (rng.choice([1, 2, 4]), rng.randint(2, 5)),
+    }
+    return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
+
+
 def whole_groups(rng, lanes):
     groups, (inputs, outputs) = rng.randint(2, 5), _pair(rng, lanes, 2 * lanes, 3 * lanes)
     fields = {"kernel": (3, 3), "strides": rng.choice([(1, 1), (1, 1), (2, 2)]), "dilation": (1, 1)}
@@ -322,7 +331,7 @@ KINDS = [
     *(transposed, transposed_grouped, dense, relu, softmax, softmax_rows, pool, resize),
 ]
 CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS, ragged_groups]
-CPU_KINDS += [lopsided, halving, stem, short_stem, whole_groups]
+CPU_KINDS += [lopsided, halving, stem, short_stem, whole_groups, dilated]
 
 
 def draw(kind, lanes, seed):
