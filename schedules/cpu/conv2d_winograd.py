@@ -125,7 +125,7 @@ class Winograd:
                 (planning.expected(conv, functools.partial(self.cost, cpu, tiling=tiling)), tiling)
                 for _, tiling in self.ranked(cpu, typical(conv))
             ]
-            return sorted(scored, key=lambda pair: pair[0])
+            return sorted(scored, key=lambda pair: pair[0] * _open_slowdown(conv, pair[1]))
         tilings = [
             PatchTiling(tile, (rows, cols), parts)
             for rows, cols in self._patches(conv)
@@ -329,6 +329,15 @@ def _part_counts(cpu: Cpu, conv: Conv2D, tile: Tile) -> list[int]:
     """A group is a part, so that its task transforms only its own inputs."""
     blocks = direct_tiling.out_blocks(cpu, conv)
     return [conv.groups] if conv.groups > 1 else direct_tiling.part_counts(cpu, blocks, tile)
+
+
+def _open_slowdown(conv: Conv2D, tiling: PatchTiling) -> float:
+    """At an open width small patches waste the least, but were measured to run this much slower.
+
+    Each row of a patch starts new streams through memory, and tests its borders at run time.
+    """
+    rows, cols = tiling.patch
+    return 1 + 0.6 / cols + 0.1 * (rows > 1) if is_open(conv.shape[3]) else 1
 
 
 def _unroll_vectors(sch: s_tir.Schedule, loop: LoopRV, lane: LoopRV) -> None:
