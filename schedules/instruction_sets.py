@@ -22,8 +22,7 @@ def microkernel(cpu: Cpu, types: ElementTypes = FLOAT32) -> Microkernel:
     """The best that `cpu` has for `types`."""
     offered = _BY_ARCH.get(cpu.arch, x86).offered(cpu)
     found = next(each for each in offered if each.types == types)
-    known = cpu.slots_per_vector(cpu.memory_bandwidth)
-    return replace(found, memory_cost=known) if known else found
+    return replace(found, memory_cost=cpu.memory_cost or found.memory_cost)
 
 
 @functools.lru_cache(maxsize=256)

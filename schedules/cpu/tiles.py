@@ -25,7 +25,7 @@ LAST_CACHE_IN_L2S = 6
 
 def far_cost(cpu: Cpu) -> float:
     """Reading a vector that is not in this core's L2, in FMA issue slots."""
-    return cpu.slots_per_vector(cpu.l3_bandwidth) or FAR_COST
+    return cpu.l3_cost or FAR_COST
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -30,3 +30,16 @@ def test_they_are_real_and_current(path, monkeypatch):
         found, arrives = offered[each.key.name], json.loads(each.key.kwargs).get("arrives", "NCHW")
         assert store.key_of(record.machine(target), found, workload, arrives) == each.key
         assert versions.code_hash(found) == each.code_hash, each.key.name
+
+
+@pytest.mark.parametrize(
+    "path", sorted(store.SHIPPED.glob("zn*.jsonl")), ids=lambda path: path.name
+)
+def test_none_holds_back_a_default_that_it_never_timed(path):
+    timed = {}
+    for each in (records := log.read(path)):
+        timed.setdefault(each.key.args, set()).add(each.key.name)
+    target = tvm_ext.target(Cpu(**json.loads(records[0].key.machine)["hardware"]))
+    for args, names in timed.items():
+        workload = workloads.from_json(*json.loads(args))
+        assert registry.implementations(workload, target)[0].name in names, workload

@@ -21,7 +21,7 @@ _MESHED = (
     *("skylake-avx512", "cascadelake", "cooperlake", "icelake-server"),
     *("sapphirerapids", "emeraldrapids", "graniterapids"),
 )
-_MESH_BYTES_PER_CYCLE = 5
+_MESH_L3_BANDWIDTH, _MESH_MEMORY_BANDWIDTH = 5, 4
 #: The extensions that integer and float16 kernels choose by: LLVM's names, and /proc/cpuinfo's.
 FEATURES = {
     "x86_64": {
@@ -61,9 +61,18 @@ class Cpu:
         """The size of one vector register."""
         return self.lanes * FLOAT_BYTES
 
-    def slots_per_vector(self, bandwidth: int) -> float | None:
-        """The FMAs that could issue while one vector comes at one of its bandwidths, if known."""
-        known = bandwidth or _MESH_BYTES_PER_CYCLE * (self.mcpu in _MESHED)
+    @property
+    def l3_cost(self) -> float | None:
+        """The FMAs that could issue while one vector comes from the last cache, if known."""
+        return self._slots(self.l3_bandwidth, _MESH_L3_BANDWIDTH)
+
+    @property
+    def memory_cost(self) -> float | None:
+        """The same for a vector from memory."""
+        return self._slots(self.memory_bandwidth, _MESH_MEMORY_BANDWIDTH)
+
+    def _slots(self, stated: int, on_a_mesh: int) -> float | None:
+        known = stated or on_a_mesh * (self.mcpu in _MESHED)
         return self.vector_bytes / known * (self.fma_ports or 2) if known else None
 
     @property
