@@ -8,13 +8,14 @@ from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.kernels.layouts import CHANNELS_LAST, PLAIN
-from tvm_ext.kernels.registry import Compute, OpStrategy, Pack, register_strategy
+from tvm_ext.kernels.registry import Compute, OpStrategy, Pack, register_strategy, takes_open_sizes
 from tvm_ext.schedules.cpu import written
 from tvm_ext.schedules.cuda import attention, cores, launch, products, windows
 from tvm_ext.schedules.gpu import norm, relu, resize
 from tvm_ext.strategies import tolerances
 from tvm_ext.strategies.gpu_conv2d import IMAGE_CHANNELS
 from tvm_ext.strategies.half_storage import FLOATS, gpu_strategy
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import (
     Attention,
     Conv2D,
@@ -86,6 +87,7 @@ def _products(
 
 
 @register_strategy("conv2d", "cuda", dtypes=FLOATS)
+@takes_open_sizes
 def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
     """An image is turned as it is padded, so the first layer reads it as it arrives."""
     if windows.suits_depthwise(conv):
@@ -112,6 +114,7 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
 
 
 @register_strategy("gated_conv2d", "cuda", dtypes=FLOATS)
+@takes_open_sizes
 def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy:
     """Where it declines, the gate stays a pass of its own."""
     precisions = _precisions(conv, target) if products.takes_gate(conv) else []
@@ -120,19 +123,24 @@ def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy:
 
 
 @register_strategy("dense", "cuda", dtypes=FLOATS)
-def dense(layer: Dense, target: Target) -> OpStrategy:
+@takes_open_sizes
+def dense(layer: Dense, target: Target) -> OpStrategy | None:
     """Without tensor cores, a tile's empty rows take their time; TF32 would only cost digits."""
-    few = math.prod(layer.shape[:-1]) < _FEW_ROWS and layer.dtype == "float32"
+    if is_open(layer.weight_shape):
+        return None
+    few = typical(math.prod(layer.shape[:-1])) < _FEW_ROWS and layer.dtype == "float32"
     precisions, plevel = _precisions(layer, target), 5 if few else _PLEVEL
     return _products("dense.gemm", products.dense, precisions, products.pack_dense, plevel=plevel)
 
 
 @register_strategy("matmul", "cuda", dtypes=FLOATS)
+@takes_open_sizes
 def matmul(layer: Matmul, target: Target) -> OpStrategy:
     return _products("matmul.gemm", products.matmul, _precisions(layer, target))
 
 
 @register_strategy("attention", "cuda", dtypes=FLOATS)
+@takes_open_sizes
 def attention_strategy(layer: Attention, target: Target) -> OpStrategy:
     gpu = targets.gpu(target)
     usable = [each for each in _precisions(layer, target) if attention.applies(each, gpu, layer)]
@@ -140,6 +148,7 @@ def attention_strategy(layer: Attention, target: Target) -> OpStrategy:
 
 
 @register_strategy("pool2d", "cuda", dtypes=FLOATS)
+@takes_open_sizes
 def pool2d(pool: Pool2D, target: Target) -> OpStrategy:
     strategy = OpStrategy()
     strategy.add_implementation(

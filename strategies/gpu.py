@@ -18,6 +18,7 @@ from tvm_ext.schedules.gpu import (
     unpool,
 )
 from tvm_ext.strategies.half_storage import gpu_strategy
+from tvm_ext.support.sizes import at_most, is_open, typical
 from tvm_ext.workloads import Dense, Pool2D, Relu, Resize, Softmax
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -31,10 +32,10 @@ def softmax_strategy(workload: Softmax, target: Target) -> OpStrategy:
     """An item, a work-group or the whole device for each softmax, as their number falls."""
     gpu, strategy = targets.hardware(target), OpStrategy()
     templates = {"softmax.passes": (softmax_passes, True)}
-    if softmax_group.sizes(workload)[1] <= softmax_columns.MAX_LENGTH:
-        templates["softmax.columns"] = softmax_columns, _suits_columns(gpu, workload)
+    if at_most(softmax_group.sizes(workload)[1], softmax_columns.MAX_LENGTH):
+        templates["softmax.columns"] = softmax_columns, _suits_columns(gpu, typical(workload))
     if softmax_group.applies(gpu, workload):
-        templates["softmax.group"] = softmax_group, _suits_groups(gpu, workload)
+        templates["softmax.group"] = softmax_group, _suits_groups(gpu, typical(workload))
     for name, plevel in (("softmax.passes", 10), ("softmax.group", 14), ("softmax.columns", 15)):
         if name in templates:
             template, suits = templates[name]
@@ -85,8 +86,10 @@ def pool2d_strategy(workload: Pool2D, target: Target) -> OpStrategy:
 
 
 @gpu_strategy("dense", multiplies=True)
-def dense_strategy(workload: Dense, target: Target) -> OpStrategy:
+def dense_strategy(workload: Dense, target: Target) -> OpStrategy | None:
     """Dense layers use the convolutions' product."""
+    if is_open(workload.weight_shape):
+        return None
     strategy = OpStrategy()
     strategy.add_implementation(
         dense.compute, dense.schedule, "dense.packed", pack=dense.pack, fuses=ALL_STEPS

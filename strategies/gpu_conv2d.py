@@ -16,6 +16,7 @@ from tvm_ext.schedules.gpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Transform
 from tvm_ext.strategies import tolerances
 from tvm_ext.strategies.half_storage import gpu_strategy
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
@@ -50,7 +51,7 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         first(direct.compute, direct.schedule_first_layer, "conv2d.first_layer", plevel=14)
     for name, winograd in _WINOGRADS.items():
         if targets.allows_winograd(target) and winograd.applies(conv):
-            plevel = 13 if name == _fastest_winograd(gpu, conv) else 5
+            plevel = 13 if name == _fastest_winograd(gpu, typical(conv)) else 5
             add(
                 winograd.compute,
                 winograd.schedule,

@@ -4,7 +4,7 @@ from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.kernels.layouts import BLOCKED, CHANNELS_LAST, PLAIN
-from tvm_ext.kernels.registry import OpStrategy, register_strategy
+from tvm_ext.kernels.registry import OpStrategy, register_strategy, takes_open_sizes
 from tvm_ext.schedules.cpu.written import schedule
 from tvm_ext.schedules.gpu import attention, matmul, norm, recurrent
 from tvm_ext.strategies.half_storage import gpu_strategy
@@ -41,6 +41,7 @@ def norm_strategy(workload: Norm, target: Target) -> OpStrategy:
 
 
 @register_strategy("recurrent", targets.GPU_KINDS)
+@takes_open_sizes
 def recurrent_strategy(workload: Recurrent, target: Target) -> OpStrategy:
     """Its states would be rounded at every step, so it stays in float32."""
     strategy = OpStrategy()

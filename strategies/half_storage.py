@@ -37,11 +37,12 @@ def gpu_strategy(
     always: bool = False,
     multiplies: bool = False,
 ) -> _Decorator[_Workload]:
-    """Register a function that is asked only about float32. `always`: it never declines."""
+    """Register a function of float32 layers, also of open sizes. `always`: it never declines."""
 
     def register(function: _Function[_Workload]) -> _Function[_Workload]:
+        takes_open_sizes(function)
         register_strategy(op, keys)(never_declines(function) if always else function)
-        register_strategy(op, keys, dtypes=HALF)(_lent(function, multiplies))
+        register_strategy(op, keys, dtypes=HALF)(takes_open_sizes(_lent(function, multiplies)))
         return function
 
     return register

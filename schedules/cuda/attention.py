@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from tvm import te, tirx
 from tvm.tirx import Expr
@@ -12,9 +12,10 @@ from tvm.tirx import Expr
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cuda import cores, gemm, launch
-from tvm_ext.schedules.cuda.expressions import Scalar, function, number
+from tvm_ext.schedules.cuda.expressions import Scalar, number
 from tvm_ext.schedules.cuda.gemm_tiling import ROW_BYTES
-from tvm_ext.schedules.gpu.work_items import ceil_div, gpu_of
+from tvm_ext.schedules.gpu.work_items import ceil_div, common_factor, gpu_of
+from tvm_ext.support.sizes import capped, is_open, typical
 from tvm_ext.workloads import Attention
 
 VERSION = 1
@@ -46,7 +47,7 @@ class _Tiling:
     def shared_bytes(self, layer: Attention) -> int:
         each = ROW_BYTES // (2 if layer.dtype == "float16" else 4)
         key, value = (ceil_div(n, each) * ROW_BYTES for n in (layer.depth, layer.value_depth))
-        staged = min(self.turns(layer), 2) * self.warps_across * self.keys_each * (key + value)
+        staged = capped(2, self.turns(layer)) * self.warps_across * self.keys_each * (key + value)
         sums = 4 * (ceil_div(layer.value_depth, 16) * 16 + 8) * self.warps_across
         return max(16 * self.warps_down * key + staged, 16 * self.warps_down * sums)
 
@@ -62,6 +63,8 @@ def _core(precision: str, gpu: Gpu) -> cores.Core | None:
 
 
 def applies(precision: str, gpu: Gpu, layer: Attention) -> bool:
+    if is_open((layer.depth, layer.value_depth)):
+        return False
     fits = layer.value_depth <= _DEEPEST_VALUE and bool(_tilings(gpu, layer))
     return fits and _core(precision, gpu) is not None
 
@@ -86,9 +89,11 @@ def compute(precision: str, cfg: Config, layer: Attention, *inputs: te.Tensor) -
     gpu, given = gpu_of(cfg), dict(zip((each.name for each in layer.inputs), inputs, strict=True))
     options, core = _tilings(gpu, layer), _core(precision, gpu)
     assert core
-    best = min(options, key=functools.partial(_cost, precision, gpu, layer))
-    listed = [tuple(vars(each).values()) for each in options]
-    tiling = _Tiling(*cfg.define_knob("tile", listed, listed[options.index(best)]))
+    best = min(options, key=functools.partial(_cost, precision, gpu, typical(layer)))
+    listed = [astuple(each) for each in _tilings(gpu, typical(layer))]
+    tiling = _Tiling(*cfg.define_knob("tile", listed, astuple(best)))
+    # A record is made at the typical sizes, whose keys may need only one stage.
+    tiling = tiling if tiling in options else best
     shapes = {
         "query": (layer.heads, layer.queries, layer.depth),
         "key": (layer.heads, layer.keys, layer.depth),
@@ -107,26 +112,27 @@ def compute(precision: str, cfg: Config, layer: Attention, *inputs: te.Tensor) -
         "depth": gemm.in_pieces(layer.depth, layer.dtype),
         "value_depth": layer.value_depth,
         "padded_value_depth": gemm.in_pieces(layer.value_depth, layer.dtype),
-        "stages": min(tiling.turns(layer), 2),
-        "lanes": math.gcd(4, *starts) if out.column == 1 else 1,
+        "stages": capped(2, tiling.turns(layer)),
+        "lanes": common_factor(4, *starts) if out.column == 1 else 1,
     }
 
     def keys_seen(query: Expr) -> Scalar:
         causal = layer.diagonal is not None
         return tirx.min(query + (layer.diagonal or 0) + 1, layer.keys) if causal else layer.keys
 
-    members = [
-        f"using Core = {core.name};",
-        *(function(f"{name}_at", "head row column", at) for name, at in places.items()),
-        function("keys_seen", "query", keys_seen),
+    tensors = given | {name: side.tensor for name, side in sides.items()}
+    described = launch.Layer(dict(tensors), constants, {"queries": 16 * tiling.warps_down})
+    described.members.append(f"using Core = {core.name};")
+    for name, at in places.items():
+        described.define(f"{name}_at", "head row column", at)
+    described.define("keys_seen", "query", keys_seen)
+    described.members += [
         f"DEVICE float score(float x, int head, int query, int key) const {{ {_score(layer)} }}",
         "DEVICE bool is_zeroed(float total, int head, int query) const "
         f"{{ return {_ZEROED[layer.zeroed]}; }}",
     ]
-    tensors = given | {name: side.tensor for name, side in sides.items()}
     threads = 32 * tiling.warps_down * tiling.warps_across
     grid = launch.Grid(tiling.blocks(layer), threads, tiling.shared_bytes(layer))
-    described = launch.Layer(dict(tensors), constants, members)
     return launch.stage("attention", described, grid, out.size, layer.dtype)
 
 

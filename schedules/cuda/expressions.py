@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from tvm_ext.kernels.epilogue import apply_step
+from tvm_ext.support.sizes import NotStatic, Open, current, whole
 from tvm_ext.workloads.base import CHANNEL
 from tvm_ext.workloads.epilogue import Epilogue
 
@@ -20,6 +21,7 @@ _INFIX = {
 }
 #: A quotient is used only where its dividend is not negative, and without a sign it is cheaper.
 _UNSIGNED = {tirx.FloorDiv: "/", tirx.FloorMod: "%"}
+_BY_OPEN = {tirx.FloorDiv: "quotient", tirx.FloorMod: "rest"}
 _CALLS = {"sigmoid": "(1.0f / (1.0f + expf(-{})))"}
 _QUICK_CALLS = _CALLS | {"erf": "quick_erf({})"}
 
@@ -34,15 +36,33 @@ def _within(node: tirx.Expr) -> tirx.LT | None:
     """x < size, if it is `work_items.within`, for which one comparison without a sign will do."""
     if not isinstance(node, tirx.And) or (type(node.a), type(node.b)) != (tirx.GE, tirx.LT):
         return None
-    return node.b if node.a.a.same_as(node.b.a) and text(node.a.b) == "0" else None
+    return node.b if node.a.a.same_as(node.b.a) and getattr(node.a.b, "value", None) == 0 else None
 
 
-def text(expr: Scalar, calls: Mapping[str, str] = _CALLS) -> str:
-    """A variable stands as its name. Functions other than `calls` are those of C's math.h."""
+def _open(node: Scalar) -> Open | None:
+    """`node`, if it follows from named sizes alone."""
+    try:
+        size = whole(node) if current.get() and not isinstance(node, tirx.FloatImm) else None
+    except NotStatic:
+        return None
+    return size if isinstance(size, Open) else None
+
+
+def text(
+    expr: Scalar, calls: Mapping[str, str] = _CALLS, member: Callable[[Open], str] = Open.refuse
+) -> str:
+    """A variable stands as its name, and an open size as its `member`.
+
+    Functions other than `calls` are those of C's math.h.
+    """
 
     def of(node: Scalar) -> str:
+        if (size := _open(node)) is not None:
+            return f"{member(size)}.value"
         if isinstance(node, int | tirx.IntImm):
             return str(int(node))
+        if type(node) in _BY_OPEN and (size := _open(node.b)) is not None:
+            return f"int({_BY_OPEN[type(node)]}({of(node.a)}, {member(size)}))"
         if isinstance(node, tirx.FloatImm):
             return f"({number(node.value)})"
         if isinstance(node, tirx.Var):
@@ -62,14 +82,6 @@ def text(expr: Scalar, calls: Mapping[str, str] = _CALLS) -> str:
         return calls.get(name, name + "f({})").format(*map(of, node.args))
 
     return of(expr)
-
-
-def function(name: str, parameters: str, body: Callable[..., Scalar], result: str = "int") -> str:
-    """A static member that returns `body` of some integers."""
-    names = parameters.split()
-    value = text(body(*(tirx.Var(each, "int32") for each in names)))
-    listed = ", ".join(f"int {each}" for each in names)
-    return f"static DEVICE {result} {name}({listed}) {{ return {value}; }}"
 
 
 def epilogue(steps: Epilogue, exact: bool) -> str:

@@ -1,6 +1,5 @@
 """The one product under convolutions, dense layers and matmul. Its left side is never stored."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,10 +9,11 @@ from tvm.tirx import Expr
 from tvm_ext.kernels import epilogue, layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cuda import cores, gemm_tiling, launch
-from tvm_ext.schedules.cuda.expressions import Scalar, function, number
+from tvm_ext.schedules.cuda.expressions import Scalar, number
 from tvm_ext.schedules.cuda.gemm_tiling import ROW_BYTES, Sizes
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.work_items import ceil_div
+from tvm_ext.support.sizes import capped
 from tvm_ext.workloads import Step
 from tvm_ext.workloads.epilogue import TENSOR_STEPS, Epilogue
 from tvm_ext.workloads.views import View
@@ -60,7 +60,7 @@ def aligned(tensor: te.Tensor, view: View, shape: tuple[int, int, int]) -> Side:
     batch, rows, columns = shape
     flat, each = layouts.reshaped(tensor, (view.size,)), in_pieces(1, tensor.dtype)
     starts = (view.offset, view.row, columns, *(stride for _, stride in view.batch))
-    if view.column == 1 and math.gcd(*starts) % each == 0:
+    if view.column == 1 and work_items.common_factor(*starts) % each == 0:
         return Side.of(flat, view)
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
@@ -100,25 +100,24 @@ def product(
         name: getattr(sizes, name) for name in ("batch", "rows", "columns", "terms", "lanes")
     }
     constants |= {name: value for name, value in vars(tiling).items() if name != "core"}
-    constants["steps"] = ceil_div(min(sizes.terms * sizes.element_bytes, ROW_BYTES), 32)
+    constants["steps"] = ceil_div(capped(ROW_BYTES, sizes.terms * sizes.element_bytes), 32)
     constants |= {"left_piece": left.piece, "constant_weights": constant_weights}
     constants |= {"windowed": left.windows is not None, "gated": gate is not None}
     windows = left.windows or Windows()
-    members = [
-        f"using Core = {tiling.core.name};",
-        function("left_at", "batch row", left.start),
-        function("left_y", "row", lambda row: windows.corner(row)[0]),
-        function("left_x", "row", lambda row: windows.corner(row)[1]),
-        function("left_shift", "y x k", windows.shift),
-        function("has_left", "y x k", windows.has, "bool"),
-        function("right_at", "batch row", right.start),
-        function("out_at", "batch row column part", out_at),
-        f"static DEVICE float scale() {{ return {number(scale)}; }}",
-    ]
-    layer = launch.Layer({"left": left.tensor, "right": right.tensor}, constants, members)
+    tiles = {"rows": tiling.height, "columns": tiling.width}
+    layer = launch.Layer({"left": left.tensor, "right": right.tensor}, constants, tiles)
+    layer.members.append(f"using Core = {tiling.core.name};")
+    layer.define("left_at", "batch row", left.start)
+    layer.define("left_y", "row", lambda row: windows.corner(row)[0])
+    layer.define("left_x", "row", lambda row: windows.corner(row)[1])
+    layer.define("left_shift", "y x k", windows.shift)
+    layer.define("has_left", "y x k", windows.has, "bool")
+    layer.define("right_at", "batch row", right.start)
+    layer.define("out_at", "batch row column part", out_at)
+    layer.members.append(f"static DEVICE float scale() {{ return {number(scale)}; }}")
     if gate:
         layer.tensors["gate"] = gate.tensor
-        layer.members.append(function("gate_at", "batch row", gate.start))
+        layer.define("gate_at", "batch row", gate.start)
     if tiling.core.warps > 1:
         layer.preamble = cores.wgmma_source(tiling.width // tiling.warps_across)
     cluster = tiling.splits // parts
@@ -129,7 +128,14 @@ def product(
     layer.finish_with((), (), exact=True)
     sums = launch.stage("gemm", layer, grid, parts * size, "float32")
     channels = sizes.columns * (sizes.batch if grouped else 1)
-    return _finished(sums, parts, (size // channels, channels), steps, operands, dtype)
+    return _finished(
+        sums,
+        parts,
+        (sizes.rows * (1 if grouped else sizes.batch), channels),
+        steps,
+        operands,
+        dtype,
+    )
 
 
 def _finished(

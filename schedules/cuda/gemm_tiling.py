@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cuda import cores
 from tvm_ext.schedules.cuda.cores import Core
-from tvm_ext.schedules.gpu.work_items import ceil_div, covering, gpu_of
+from tvm_ext.schedules.gpu.work_items import ceil_div, common_factor, covering, gpu_of, steadiest
+from tvm_ext.support.sizes import capped, is_open, typical
 
 #: A tile's row, along the sum.
 ROW_BYTES = 128
@@ -43,7 +44,7 @@ class Sizes:
     @property
     def lanes(self) -> int:
         """The outputs that a thread stores at once."""
-        return math.gcd(self.columns, 4)
+        return common_factor(self.columns, 4)
 
     @property
     def turns(self) -> int:
@@ -87,14 +88,19 @@ class Tiling:
 
 
 def _tiles(gpu: Gpu, sizes: Sizes) -> list[tuple[int, int, int, int]]:
-    """Those that are not mostly empty, and whose threads cover a row of the output."""
+    """Those that are not mostly empty."""
     tallest, widest = max(covering(sizes.rows), 16), max(covering(sizes.columns), 16)
     return [
         tile
         for tile in _TILES
-        if tile[0] <= tallest and tile[1] <= min(widest, 32 * tile[2] * tile[3] * sizes.lanes)
-        if _tiling(gpu, sizes, tile, 1, 2).shared_bytes <= gpu.shared_memory
+        if tile[0] <= tallest and tile[1] <= widest and _fits(gpu, sizes, tile)
     ]
+
+
+def _fits(gpu: Gpu, sizes: Sizes, tile: tuple[int, ...]) -> bool:
+    """Whether its threads cover a row of the output, and two stages have room."""
+    covers = tile[1] <= 32 * tile[2] * tile[3] * sizes.lanes
+    return covers and _tiling(gpu, sizes, tile, 1, 2).shared_bytes <= gpu.shared_memory
 
 
 def _tiling(gpu: Gpu, sizes: Sizes, tile: tuple[int, ...], splits: int, stages: int) -> Tiling:
@@ -102,9 +108,11 @@ def _tiling(gpu: Gpu, sizes: Sizes, tile: tuple[int, ...], splits: int, stages: 
     height, width, down, across = tile
     core = next(it for it in cores.available(gpu, sizes.precision) if down % it.warps == 0)
     turns = ceil_div(sizes.turns, splits)
-    splits = ceil_div(sizes.turns, turns)
+    splits = splits if is_open(turns) else ceil_div(sizes.turns, turns)
     clustered = splits > 1 and cores.has_clusters(gpu)
-    return Tiling(core, height, width, down, across, splits, turns, min(stages, turns), clustered)
+    return Tiling(
+        core, height, width, down, across, splits, turns, capped(stages, turns), clustered
+    )
 
 
 def candidates(gpu: Gpu, sizes: Sizes) -> list[Tiling]:
@@ -155,7 +163,10 @@ def cost(gpu: Gpu, sizes: Sizes, tiling: Tiling) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def best_tiling(gpu: Gpu, sizes: Sizes) -> Tiling:
-    return min(candidates(gpu, sizes), key=lambda each: cost(gpu, sizes, each))
+    usual = typical(sizes)
+    found = [each for each in candidates(gpu, usual) if _fits(gpu, sizes, each.tile)]
+    at = functools.cache(lambda count: replace(usual, rows=count))
+    return steadiest(found, sizes.rows, lambda each, count: cost(gpu, at(count), each))
 
 
 def least_cost(gpu: Gpu, sizes: Sizes) -> float:
@@ -164,9 +175,10 @@ def least_cost(gpu: Gpu, sizes: Sizes) -> float:
 
 def choose(cfg: Config, sizes: Sizes) -> Tiling:
     """Define the knobs, and return the tiling that they describe, shrunk to the device's limits."""
-    gpu = gpu_of(cfg)
-    best = best_tiling(gpu, sizes)
-    tile = cfg.define_knob("tile", _tiles(gpu, sizes), best.tile)
+    gpu, best = gpu_of(cfg), best_tiling(gpu_of(cfg), sizes)
+    tile = cfg.define_knob("tile", _tiles(gpu, typical(sizes)), best.tile)
+    # A record is made at the typical sizes, whose rows may come in wider vectors.
+    tile = tile if _fits(gpu, sizes, tile) else best.tile
     splits = cfg.define_knob("splits", _SPLITS, min(n for n in _SPLITS if n >= best.splits))
     stages = cfg.define_knob("stages", _STAGES, min(n for n in _STAGES if n >= best.stages))
     smaller = itertools.product((splits, 1), range(stages, 1, -1))

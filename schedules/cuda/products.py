@@ -103,7 +103,7 @@ def _convolved(
     filters = Side.of(weight, View.plain(sizes.batch, sizes.columns, sizes.terms))
     gate, operands = None, rest
     if isinstance(conv, GatedConv2D):
-        area = sizes.rows // conv.shape[0]
+        area = math.prod(conv.out_shape[2:])
         gate = Side(rest[0], lambda _, pixel: pixel // area * conv.in_channels)
         operands = rest[1:]
     return gemm.product(

@@ -9,10 +9,10 @@ from tvm import te
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cuda import gemm, launch
-from tvm_ext.schedules.cuda.expressions import function
 from tvm_ext.schedules.gpu.conv2d_depthwise import is_depthwise
 from tvm_ext.schedules.gpu.pool2d import counted
 from tvm_ext.schedules.gpu.work_items import ceil_div, covering, gpu_of, powers_of_two
+from tvm_ext.support.sizes import Size, typical
 from tvm_ext.workloads import Conv2D, Pool2D
 
 VERSION = 1
@@ -24,7 +24,7 @@ _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 4), (1, 7), (2, 7), (4, 7)
 _POOL_THREADS = 256
 
 
-def _geometry(layer: Conv2D | Pool2D, lanes: int, tile: tuple[int, ...]) -> dict[str, int]:
+def _geometry(layer: Conv2D | Pool2D, lanes: int, tile: tuple[int, ...]) -> dict[str, Size]:
     pairs = {
         "height width": layer.shape[2:],
         "out_height out_width": layer.out_shape[2:],
@@ -72,19 +72,23 @@ def _cost(gpu: Gpu, conv: Conv2D, option: tuple[int, ...]) -> float:
 def depthwise(
     cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
 ) -> te.Tensor:
-    gpu = gpu_of(cfg)
+    gpu, usual = gpu_of(cfg), typical(conv)
     options = [
         (lanes, *tile)
         for lanes, tile in itertools.product(_widths(conv), _TILES)
         if lanes * math.prod(conv.kernel) <= _MOST_WEIGHTS and lanes * math.prod(tile) <= _MOST_SUMS
-        if tile[0] <= conv.out_shape[2] and tile[1] <= conv.out_shape[3]
+        if tile[0] <= usual.out_shape[2] and tile[1] <= usual.out_shape[3]
     ]
-    lanes, *tile = cfg.define_knob("tile", options, min(options, key=lambda x: _cost(gpu, conv, x)))
+    lanes, *tile = cfg.define_knob(
+        "tile", options, min(options, key=lambda x: _cost(gpu, usual, x))
+    )
     spots = _spots(conv, lanes, tuple(tile))
-    threads = cfg.define_knob("threads", (32, 64, 128), 128 if spots > 256 * gpu.cores else 64)
+    is_large = typical(spots) > 256 * gpu.cores
+    threads = cfg.define_knob("threads", (32, 64, 128), 128 if is_large else 64)
     constants = _geometry(conv, lanes, tuple(tile))
     constants |= {"threads": threads, "constant_weights": conv.constant_weights}
-    layer = launch.Layer({"data": data, "weight": weight}, constants)
+    tiles = {"out_height": tile[0], "out_width": tile[1]}
+    layer = launch.Layer({"data": data, "weight": weight}, constants, tiles)
     layer.finish_with(conv.epilogue, operands, exact=conv.dtype == "float32")
     grid = launch.Grid(ceil_div(spots, threads), threads)
     return launch.stage("depthwise", layer, grid, math.prod(conv.out_shape), conv.dtype)
@@ -92,15 +96,16 @@ def depthwise(
 
 def pool2d(cfg: Config, pool: Pool2D, data: te.Tensor) -> te.Tensor:
     """Threads share a large window, as far as the device has idle ones."""
-    gpu, lanes, taps = gpu_of(cfg), _widths(pool)[-1], math.prod(pool.kernel)
-    spots = _spots(pool, lanes, (1, 1))
+    gpu, lanes, taps = gpu_of(cfg), _widths(pool)[-1], typical(math.prod(pool.kernel))
+    spots = _spots(typical(pool), lanes, (1, 1))
     wanted = min(covering(ceil_div(taps, 9)), covering(ceil_div(2 * gpu.saturation, spots)), 512)
     parts = cfg.define_knob("parts", powers_of_two(min(covering(taps), 512)), wanted)
     # Two neighbouring vectors fill a sector of the cache.
     threads = max(_POOL_THREADS // (4 if spots * parts < gpu.saturation else 1), 2 * parts)
     constants = _geometry(pool, lanes, (1, 1))
     constants |= {"threads": threads, "parts": parts, "max": pool.kind == "max"}
-    divisor = function("divisor", "y x", lambda y, x: counted(pool, 0, y) * counted(pool, 1, x))
-    layer = launch.Layer({"data": data}, constants, [divisor])
-    grid = launch.Grid(ceil_div(spots * parts, threads), threads, (parts > 1) * threads * lanes * 4)
+    layer = launch.Layer({"data": data}, constants)
+    layer.define("divisor", "y x", lambda y, x: counted(pool, 0, y) * counted(pool, 1, x))
+    blocks = ceil_div(_spots(pool, lanes, (1, 1)) * parts, threads)
+    grid = launch.Grid(blocks, threads, (parts > 1) * threads * lanes * 4)
     return launch.stage("pool", layer, grid, math.prod(pool.out_shape), pool.dtype)

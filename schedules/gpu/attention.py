@@ -17,6 +17,7 @@ from tvm_ext.schedules.gpu.work_items import ZERO, ceil_div, covering
 from tvm_ext.support import code as coding
 from tvm_ext.support import scalar
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Attention
 
 VERSION = 1
@@ -36,7 +37,7 @@ def _sizes(gpu: Gpu, layer: Attention) -> list[int]:
 
 
 def applies(gpu: Gpu, layer: Attention) -> bool:
-    return bool(_sizes(gpu, layer))
+    return not is_open((layer.depth, layer.value_depth)) and bool(_sizes(gpu, layer))
 
 
 def compute(cfg: Config, layer: Attention, *inputs: te.Tensor) -> te.Tensor:
@@ -46,7 +47,8 @@ def compute(cfg: Config, layer: Attention, *inputs: te.Tensor) -> te.Tensor:
     size = cfg.define_knob("team", sizes, max(min(covering(vectors), sizes[-1]), sizes[0]))
     own = ceil_div(vectors, size)
     # Queries share the loads of keys and values, but only spare items can be given up.
-    spare = min(layer.heads * layer.queries * size // gpu.saturation, gpu.accumulators // own, 4)
+    items = typical(layer.heads * layer.queries) * size
+    spare = min(items // gpu.saturation, gpu.accumulators // own, 4)
     rows = cfg.define_knob("queries", [1, 2, 4], work_items.powers_of_two(spare)[-1])
     bands, names = ceil_div(layer.queries, rows), [each.name for each in layer.inputs]
 

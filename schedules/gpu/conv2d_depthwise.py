@@ -14,6 +14,7 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.conv2d_direct import blocked_weights
 from tvm_ext.schedules.gpu.work_items import ceil_div
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
@@ -28,7 +29,7 @@ def is_depthwise(conv: Conv2D) -> bool:
 
 def choose(cfg: Config, conv: Conv2D) -> int:
     """Define the knob, and return the rows of a work-item."""
-    gpu = work_items.gpu_of(cfg)
+    gpu, conv = work_items.gpu_of(cfg), typical(conv)
     vectors = math.prod(conv.out_shape) // gpu.lanes
     # Rows share their weights and most of their inputs, but only spare items can be given up.
     plenty = is_depthwise(conv) and vectors >= 2 * gpu.saturation and conv.out_shape[2] > 1

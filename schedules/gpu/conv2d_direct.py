@@ -86,7 +86,7 @@ def compute(
     def read(
         group: Expr, pixel: Expr, tap_y: Expr, tap_x: Expr, chunk: Expr, channel: Expr
     ) -> Expr:
-        image, pixel = (pixel // area, pixel % area) if images > 1 else (0, pixel)
+        image, pixel = (pixel // area, pixel % area) if images != 1 else (0, pixel)
         if is_pointwise(conv):
             value = source[image, group, chunk, pixel, channel]
         else:

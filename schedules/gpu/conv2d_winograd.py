@@ -1,5 +1,6 @@
 """Winograd convolution in three kernels: transform the tiles, multiply, transform back."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +41,7 @@ class Winograd:
 
     def _gemm(self, gpu: Gpu, conv: Conv2D) -> GemmShape:
         blocks, chunks = (ceil_div(n, gpu.lanes) for n in (conv.out_channels, conv.in_channels))
-        tiles = int(np.prod(self._tiles(conv)))
+        tiles = math.prod(self._tiles(conv))
         return GemmShape(self.transform.size**2, blocks, tiles, chunks, gpu.lanes)
 
     def cost(self, gpu: Gpu, conv: Conv2D) -> float:

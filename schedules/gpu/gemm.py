@@ -25,7 +25,8 @@ def sums(
     """The stages up to "partial". Returns the total at (batch, block, pixel, lane).
 
     The input is `read(batch, pixel, tap_y, tap_x, chunk, channel in the chunk)`, and its factor is
-    `weight(batch, block, tap_y, tap_x, chunk, channel in the chunk, lane)`.
+    `weight(batch, block, tap_y, tap_x, chunk, channel in the chunk, lane)`. If the chunks are open,
+    both are asked for some past the last, and must give zeros.
     """
     tiling, lanes = choose(cfg, dims), work_items.gpu_of(cfg).lanes
     form = gemm_staged.own_sums if tiling.staged else _own_sums
@@ -56,7 +57,7 @@ def _own_sums(
 ) -> te.Tensor:
     """The stages "patch", an item's inputs for one step, and "sums"."""
     batch, panels, strips = grid(dims, tiling)
-    steps = dims.chunks // tiling.slices
+    steps = work_items.ceil_div(dims.chunks, tiling.slices)
 
     def gather(image: Expr, strip: Expr, part: Expr, x: Expr, *rest: Expr) -> Expr:
         tap_y, tap_x, step, pixel, channel = rest

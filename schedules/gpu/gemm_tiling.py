@@ -10,6 +10,7 @@ from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.work_items import ceil_div, covering, powers_of_two
+from tvm_ext.support.sizes import is_open, typical
 
 _MAX_SLICES = 32
 _MAX_STAGED = 4
@@ -127,6 +128,7 @@ def cost(gpu: Gpu, dims: GemmShape, tiling: GemmTiling) -> float:
 @functools.lru_cache(maxsize=1024)
 def best_tiling(gpu: Gpu, dims: GemmShape) -> GemmTiling:
     """The tiling that `cost` likes best."""
+    rows, dims = dims.pixels, typical(dims)
     tiles, shapes = _tiles(gpu, dims), _shapes(gpu, dims)
     choices = itertools.product(tiles, shapes, _slice_counts(gpu, dims))
     unroll = 1 if gpu.warp == 1 else 2
@@ -137,7 +139,9 @@ def best_tiling(gpu: Gpu, dims: GemmShape) -> GemmTiling:
         staged = (GemmTiling(*_STAGED_TILE, *shape, 1, _MAX_STAGED, depth) for shape in usable)
         # While one group waits at a barrier, its core needs another.
         tilings += [tiling for tiling in staged if math.prod(grid(dims, tiling)) >= 2 * gpu.cores]
-    return min((p for p in tilings if _fits(gpu, p)), key=lambda tiling: cost(gpu, dims, tiling))
+    at = functools.cache(lambda count: replace(dims, pixels=count))
+    fitting = [each for each in tilings if _fits(gpu, each)]
+    return work_items.steadiest(fitting, rows, lambda each, count: cost(gpu, at(count), each))
 
 
 def least_cost(gpu: Gpu, dims: GemmShape) -> float:
@@ -148,7 +152,7 @@ def least_cost(gpu: Gpu, dims: GemmShape) -> float:
 def choose(cfg: Config, dims: GemmShape) -> GemmTiling:
     """Define the knobs, and return the tiling that they describe, shrunk to the device's limits."""
     gpu = work_items.gpu_of(cfg)
-    best = best_tiling(gpu, dims)
+    best, has_open_sum, dims = best_tiling(gpu, dims), is_open(dims.chunks), typical(dims)
     pixels, blocks = cfg.define_knob("tile", _tiles(gpu, dims), (best.pixels, best.blocks))
     across, down = cfg.define_knob("group", _shapes(gpu, dims), (best.across, best.down))
     most = cfg.define_knob("slices", _slice_counts(gpu, dims), best.slices)
@@ -156,6 +160,6 @@ def choose(cfg: Config, dims: GemmShape) -> GemmTiling:
     depths = _stage_depths(gpu, dims)
     stages = cfg.define_knob("staged", [False, True] if depths else [False], bool(best.staged))
     tiling = GemmTiling(pixels, blocks, across, down, 1, unroll)
-    staged = (replace(tiling, staged=depth) for depth in depths if stages)
+    staged = (replace(tiling, staged=depth) for depth in depths if stages and not has_open_sum)
     sliced = (replace(tiling, slices=n) for n in _slice_counts(gpu, dims)[::-1] if n <= most)
     return next(each for each in itertools.chain(staged, sliced) if _fits(gpu, each))

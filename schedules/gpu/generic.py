@@ -12,6 +12,7 @@ from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules import inlining
 from tvm_ext.schedules.gpu import work_items
+from tvm_ext.support import sizes
 
 #: What a size that is only known at run time counts as.
 _UNKNOWN_SIZE = 256
@@ -45,7 +46,7 @@ def _is_stage(nest: tirx.Stmt) -> bool:
     }
     # Two items must never store to one place.
     apart = all(
-        axis.var in stored or axis.iter_type != tirx.IterVar.DataPar or _size_of(axis.dom) == 1
+        axis.var in stored or axis.iter_type != tirx.IterVar.DataPar or _is_one(axis.dom)
         for axis in block.iter_vars
     )
     simple = all(isinstance(value, tirx.Var | tirx.IntImm) for value in nest.iter_values)
@@ -53,8 +54,16 @@ def _is_stage(nest: tirx.Stmt) -> bool:
     return not others and apart and simple and ordinary and depth in (0, len(block.iter_vars))
 
 
+def _is_one(span: tvm.ir.Range) -> bool:
+    return isinstance(span.extent, tirx.IntImm) and int(span.extent) == 1
+
+
 def _size_of(span: tirx.For | tvm.ir.Range) -> int:
-    return int(span.extent) if isinstance(span.extent, tirx.IntImm) else _UNKNOWN_SIZE
+    """A named size counts as its typical value."""
+    try:
+        return int(sizes.typical(sizes.whole(span.extent)))
+    except sizes.NotStatic:
+        return _UNKNOWN_SIZE
 
 
 def _size(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> int:
@@ -98,13 +107,13 @@ def _schedule_stage(sch: s_tir.Schedule, gpu: Gpu, block: SBlockRV) -> None:
         sch.bind(sch.fuse(*spatial), "blockIdx.x")
         sch.bind(item, "threadIdx.x")
         return
-    sizes = work_items.powers_of_two(min(gpu.max_threads, max(gpu.warp, outputs // gpu.cores)))
+    threads = work_items.powers_of_two(min(gpu.max_threads, max(gpu.warp, outputs // gpu.cores)))[
+        -1
+    ]
     if single and not summed and outputs >= 4 * gpu.saturation and _fills_vectors(sch, gpu, block):
-        work_items.in_vectors(sch, block, gpu.lanes, sizes[-1])
-        return
-    group, item = sch.split(sch.fuse(*spatial), [None, sizes[-1]])
-    sch.bind(group, "blockIdx.x")
-    sch.bind(item, "threadIdx.x")
+        work_items.in_vectors(sch, block, gpu.lanes, threads)
+    else:
+        work_items.launch(sch, spatial, threads)
 
 
 def _fills_vectors(sch: s_tir.Schedule, gpu: Gpu, block: SBlockRV) -> bool:
@@ -114,6 +123,7 @@ def _fills_vectors(sch: s_tir.Schedule, gpu: Gpu, block: SBlockRV) -> bool:
     if not isinstance(store, tirx.BufferStore) or len(store.indices) != len(axes):
         return False
     in_order = all(at.same_as(axis.var) for at, axis in zip(store.indices, axes, strict=True))
-    is_static = all(isinstance(axis.dom.extent, tirx.IntImm) for axis in axes)
+    fixed = axes[-1:] if sizes.current.get() else axes
+    is_static = all(isinstance(axis.dom.extent, tirx.IntImm) for axis in fixed)
     is_float = str(store.buffer.ty.dtype) in ("float16", "float32")
     return in_order and is_static and is_float and _size_of(axes[-1].dom) % gpu.lanes == 0

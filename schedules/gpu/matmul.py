@@ -1,6 +1,6 @@
 """Matmul: the convolutions' GEMM, with both sides read through their views."""
 
-from tvm import s_tir, te
+from tvm import s_tir, te, tirx
 from tvm.tirx import Expr
 
 from tvm_ext.kernels import epilogue
@@ -8,6 +8,7 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import gemm, work_items
 from tvm_ext.schedules.gpu.conv2d_direct import flat_operands
 from tvm_ext.schedules.gpu.gemm_tiling import GemmShape
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Matmul
 
 VERSION = 1
@@ -15,9 +16,9 @@ VERSION = 1
 
 def _gemm(cfg: Config, matmul: Matmul) -> GemmShape:
     gpu, (batch, rows, columns) = work_items.gpu_of(cfg), matmul.sizes
-    chunk_size = work_items.vector_width(gpu, matmul.depth)
+    chunk_size = work_items.vector_width(gpu, typical(matmul.depth))
     blocks = work_items.ceil_div(columns, gpu.lanes)
-    return GemmShape(batch, blocks, rows, matmul.depth // chunk_size, chunk_size)
+    return GemmShape(batch, blocks, rows, work_items.ceil_div(matmul.depth, chunk_size), chunk_size)
 
 
 def compute(
@@ -26,15 +27,19 @@ def compute(
     """The GEMM's stages, and "out"."""
     sizes, lanes, columns = _gemm(cfg, matmul), cfg.hardware.lanes, matmul.sizes[2]
 
+    def summed(k: Expr, value: Expr) -> Expr:
+        is_whole = not is_open(matmul.depth)
+        return value if is_whole else tirx.if_then_else(k < matmul.depth, value, work_items.ZERO)
+
     def read(batch: Expr, row: Expr, _y: Expr, _x: Expr, chunk: Expr, k: Expr) -> Expr:
-        return left[matmul.left.at(batch, row, chunk * sizes.chunk_size + k)]
+        k = chunk * sizes.chunk_size + k
+        return summed(k, left[matmul.left.at(batch, row, k)])
 
     def weight(batch: Expr, block: Expr, *at: Expr) -> Expr:
         *_, chunk, k, lane = at
-        column = (
-            te.min(block * lanes + lane, columns - 1) if columns % lanes else block * lanes + lane
-        )
-        return right[matmul.right.at(batch, chunk * sizes.chunk_size + k, column)]
+        k, column = chunk * sizes.chunk_size + k, block * lanes + lane
+        column = te.min(column, columns - 1) if columns % lanes != 0 else column
+        return summed(k, right[matmul.right.at(batch, k, column)])
 
     total = gemm.sums(cfg, sizes, read, weight)
     flat = flat_operands(matmul.epilogue, operands, matmul.sizes)

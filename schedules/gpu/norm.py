@@ -12,6 +12,7 @@ from tvm_ext.schedules.gpu import work_items, written
 from tvm_ext.schedules.gpu.work_items import ceil_div, covering
 from tvm_ext.support import code as coding
 from tvm_ext.support.code import Code, Index, Ref
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Norm
 from tvm_ext.workloads.base import CHANNEL
 
@@ -31,14 +32,16 @@ def compute(cfg: Config, norm: Norm, *inputs: te.Tensor) -> te.Tensor:
     rows, pixels = math.prod(norm.shape) // length, math.prod(norm.shape[2:])
     lanes, sizes = work_items.vector_width(gpu, length), written.team_sizes(gpu)
     vectors, blocked = length // lanes, norm.channels and len(inputs[0].shape) == 5
-    wanted = covering(ceil_div(vectors, 1 if rows * vectors < gpu.saturation else 3))
+    is_small = typical(rows * vectors) < gpu.saturation
+    wanted = covering(ceil_div(typical(vectors), 1 if is_small else 3))
     size = cfg.define_knob("team", sizes, min(wanted, sizes[-1]))
     steps = ceil_div(vectors, size)
+    share = 1 / (tirx.convert(length).astype("float32") if is_open(length) else length)
 
     def write(code: Code, *refs: Ref) -> None:
         parts, rest = refs[: len(norm.inputs)], refs[len(norm.inputs) :]
         with written.teams(code, gpu, rows, size) as team:
-            row, holds = team.job, steps <= _HELD
+            row, holds = team.job, not is_open(steps) and steps <= _HELD
             held = code.shared([steps if holds else 1, lanes], scope="local")
 
             @contextlib.contextmanager
@@ -66,7 +69,7 @@ def compute(cfg: Config, norm: Norm, *inputs: te.Tensor) -> te.Tensor:
                         own = work_items.tree([term(held[slot, lane]) for lane in range(lanes)])
                         totals[at] = totals[at] + own
                 team.add_up(totals)
-                return [totals[at] * (1 / length) for at in range(len(terms))]
+                return [totals[at] * share for at in range(len(terms))]
 
             # Asked for now, the scales and shifts arrive while the means are taken.
             roles = [step.role for step in norm.epilogue if step.takes_operand] * holds

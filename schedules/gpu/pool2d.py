@@ -11,6 +11,7 @@ from tvm.tirx import Expr
 
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Pool2D
 
 VERSION = 1
@@ -19,7 +20,10 @@ _SMALL_WINDOW = 64
 
 
 def _in_two_passes(cfg: Config, pool: Pool2D) -> bool:
-    return cfg.define_knob("passes", [1, 2], 1 + (math.prod(pool.kernel) > _SMALL_WINDOW)) == 2
+    return (
+        cfg.define_knob("passes", [1, 2], 1 + (typical(math.prod(pool.kernel)) > _SMALL_WINDOW))
+        == 2
+    )
 
 
 def _start(pool: Pool2D, axis: int, out: Expr) -> Expr:

@@ -74,7 +74,7 @@ def compute(cfg: Config, layer: Recurrent, *inputs: te.Tensor) -> Sequence[te.Te
 
         start, onwards = (layer.steps - 1, -1) if layer.backwards else (0, 1)
         step(start, None)
-        if layer.steps > 1:
+        if layer.steps != 1:
             with code.loop(layer.steps - 1) as done:
                 step(start + (done + 1) * onwards, start + done * onwards)
 

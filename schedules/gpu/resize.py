@@ -2,6 +2,7 @@
 
 A work-item makes a vector in each of a few rows. Taps come from tables, except along an axis whose
 scale is whole: there they repeat, so they are constants, and an item's outputs share their loads.
+Along an open axis, small kernels first make the tables.
 """
 
 import functools
@@ -15,8 +16,11 @@ from tvm.tirx import Expr
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.ops import resize as portable
+from tvm_ext.ops import resize_taps
+from tvm_ext.schedules import resize_samples
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.winograd import pick
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Resize
 
 VERSION = 1
@@ -35,7 +39,9 @@ class _Cycle:
 
 
 def _cycle(resize: Resize, axis: int) -> _Cycle | None:
-    size, taps = resize.shape[axis], resize.taps(axis)
+    if not (sample := resize_samples.sample(resize, axis)):
+        return None
+    resize, size, taps = sample, sample.shape[axis], sample.taps(axis)
     scale = resize.out_shape[axis] / size
     if scale not in (2, 4) or taps.outside.any() or resize.roi:
         return None
@@ -89,7 +95,7 @@ def _repeated(resize: Resize, cycle: _Cycle, source: te.Tensor) -> te.Tensor:
 def compute(cfg: Config, resize: Resize, data: te.Tensor, *taps: te.Tensor) -> te.Tensor:
     """A stage for each resized axis, then "values" and "out"."""
     rest, cycles = _parts(resize)
-    result = portable.compute(rest, data, *taps)
+    result = portable.compute(rest, data, *taps, real="float32")
     for cycle in cycles:
         result = _repeated(resize, cycle, result)
     values = te.compute(result.shape, lambda *at: result[at], "values")
@@ -107,7 +113,7 @@ def compute_channels_last(
 def _rows(cfg: Config, resize: Resize) -> int:
     """Define the knob, and return the rows of a work-item."""
     gpu = work_items.gpu_of(cfg)
-    spare = math.prod(resize.out_shape) // (gpu.lanes * gpu.saturation)
+    spare = typical(math.prod(resize.out_shape)) // (gpu.lanes * gpu.saturation)
     most = 1 if resize.mode == "cubic" else 4
     return cfg.define_knob("rows", [1, 2, 4], work_items.powers_of_two(min(spare, most))[-1])
 
@@ -115,7 +121,15 @@ def _rows(cfg: Config, resize: Resize) -> int:
 def schedule(cfg: Config, resize: Resize, sch: s_tir.Schedule) -> None:
     """Neighbouring items store neighbouring vectors."""
     *stages, _, out = sch.get_child_blocks(sch.get_sblock("root"))
-    fused = math.prod(resize.taps(axis).index.shape[1] for axis in resize.axes) <= _MAX_FUSED_TAPS
+    taps = [each for each in stages if sch.get(each).name_hint.startswith(resize_taps.STAGE)]
+    stages = [each for each in stages if not any(map(each.same_as, taps))]
+    for stage in taps:
+        if sch.get(stage).name_hint.startswith(f"{resize_taps.STAGE}_at"):
+            sch.compute_inline(stage)
+        else:
+            work_items.spread(cfg, sch, sch.get_loops(stage))
+    counts = (typical(resize).taps(axis).index.shape[1] for axis in resize.axes)
+    fused = math.prod(counts) <= _MAX_FUSED_TAPS
     for stage in stages if fused else stages[-1:]:
         sch.compute_inline(stage)
     for stage in [] if fused else stages[:-1]:
@@ -129,7 +143,7 @@ def schedule(cfg: Config, resize: Resize, sch: s_tir.Schedule) -> None:
     tile = [lane]
     if (height := len(resize.shape) - 2) >= 0:
         # Rows that divide the height need no bounds checks between their shared loads.
-        rows = math.gcd(_rows(cfg, resize), resize.out_shape[height])
+        rows = work_items.common_factor(_rows(cfg, resize), resize.out_shape[height])
         outer[height], row = sch.split(outer[height], [None, rows])
         sch.reorder(*outer, row, lane)
         tile = [row, lane]

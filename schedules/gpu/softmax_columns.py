@@ -9,6 +9,7 @@ from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.softmax_group import sizes
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import Softmax
 
 VERSION = 1
@@ -48,11 +49,12 @@ def normalized(
 
 def schedule(cfg: Config, softmax: Softmax, sch: s_tir.Schedule) -> None:
     """Neighbouring items take neighbouring columns, as vectors if there are plenty."""
-    gpu, (outer, _, inner) = work_items.gpu_of(cfg), sizes(softmax)
+    gpu, (outer, _, inner) = work_items.gpu_of(cfg), sizes(typical(softmax))
     widths = work_items.powers_of_two(work_items.vector_width(gpu, inner))
     plenty = outer * inner >= widths[-1] * gpu.saturation
     slab, index, column = sch.get_loops("out")
-    column, lane = sch.split(column, [None, cfg.define_knob("width", widths, widths[-plenty])])
+    width = cfg.define_knob("width", widths, widths[-plenty])
+    column, lane = sch.split(column, [None, work_items.common_factor(width, sizes(softmax)[2])])
     sch.reorder(slab, column, index, lane)
     work_items.unroll_by(sch, index, 8)
     work_items.flatten(sch, [lane])

@@ -17,6 +17,7 @@ from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.work_items import ceil_div
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Softmax
 
 VERSION = 1
@@ -41,24 +42,34 @@ def sizes(softmax: Softmax) -> tuple[int, int, int]:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
+def width_along(gpu: Gpu, softmax: Softmax) -> int:
+    """The widest vector along the axis."""
+    _, length, inner = sizes(softmax)
+    return work_items.vector_width(gpu, length) if inner == 1 else 1
+
+
 def applies(gpu: Gpu, softmax: Softmax) -> bool:
     """Whether there is local memory for the rounds of both reductions."""
-    return gpu.local_memory >= 4 * gpu.max_threads * FLOAT_BYTES and sizes(softmax)[1] > 1
+    outer, length, inner = sizes(softmax)
+    if is_open(inner) and outer != 1:  # TVM could not tell that a group keeps to one row.
+        return False
+    return gpu.local_memory >= 4 * gpu.max_threads * FLOAT_BYTES and typical(length) > 1
 
 
 def choose(cfg: Config, softmax: Softmax) -> RowSplit:
     """Define the knob, and return the split that it describes."""
-    gpu, (outer, length, inner) = work_items.gpu_of(cfg), sizes(softmax)
-    width = work_items.vector_width(gpu, length) if inner == 1 else 1
-    vectors = length // width
+    gpu, usual = work_items.gpu_of(cfg), typical(softmax)
+    outer, length, inner = sizes(usual)
+    vectors = length // width_along(gpu, usual)
     choices = work_items.powers_of_two(
         min(gpu.max_threads, _RADIX**2, work_items.covering(vectors))
     )
     # Four loads for each item pay for the reductions, if rows are left to fill the device.
     wanted = max(ceil_div(vectors, 4), gpu.warp, gpu.saturation // (outer * inner))
     threads = cfg.define_knob("threads", choices, min(work_items.covering(wanted), choices[-1]))
-    steps = ceil_div(vectors, threads)
-    return RowSplit(threads, steps, width, steps <= gpu.accumulators)
+    width = width_along(gpu, softmax)
+    steps = ceil_div(sizes(softmax)[1] // width, threads)
+    return RowSplit(threads, steps, width, not is_open(steps) and steps <= gpu.accumulators)
 
 
 def _across_group(own: te.Tensor, join: Callable[[Expr, Expr], Expr], name: str) -> te.Tensor:

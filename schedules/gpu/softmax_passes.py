@@ -14,10 +14,14 @@ from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.schedules.gpu.softmax_columns import normalized
-from tvm_ext.schedules.gpu.softmax_group import sizes
+from tvm_ext.schedules.gpu.softmax_group import sizes, width_along
+from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Softmax
 
 VERSION = 1
+
+#: An open axis may be far longer than is typical, and one long sum would round too much.
+_LEAST_PARTS = 32
 
 
 def _reduced(
@@ -28,7 +32,9 @@ def _reduced(
     reduce, join, neutral = (
         (work_items.largest, tirx.Max, -math.inf) if name == "max" else (te.sum, tirx.Add, 0)
     )
-    parts = work_items.ceil_div(length, radix)
+    parts = work_items.ceil_div(typical(length), radix)
+    parts = max(parts, _LEAST_PARTS) if is_open(length) else parts
+    label = f"{name}_of_{'open' if is_open(length) else length}"
     step = te.reduce_axis((0, work_items.ceil_div(length, parts)), "step")
 
     def element(slab: Expr, part: Expr, column: Expr) -> Expr:
@@ -39,11 +45,11 @@ def _reduced(
     def joined(slab: Expr, part: Expr, _: Expr) -> Expr:
         return work_items.tree([own[slab, part, column] for column in range(inner)], join)
 
-    own = te.compute((outer, parts, inner), element, f"{name}_of_{length}_own")
+    own = te.compute((outer, parts, inner), element, f"{label}_own")
     if parts == 1 and joins_columns:
-        whole = te.compute((outer, 1, 1), joined, f"{name}_of_{length}")
+        whole = te.compute((outer, 1, 1), joined, label)
         return lambda slab, _: whole[slab, 0, 0]
-    stored = te.compute(own.shape, lambda *at: own[at], f"{name}_of_{length}")
+    stored = te.compute(own.shape, lambda *at: own[at], label)
     if parts == 1:
         return lambda slab, column: stored[slab, 0, column]
     return _reduced(stored, (outer, parts, inner), radix, name, joins_columns)
@@ -53,7 +59,7 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
     """Two stages for each pass of the maximum and of the sum, then "out"."""
     outer, length, inner = sizes(softmax)
     radix = cfg.define_knob("radix", [16, 32, 64, 128, 256], 128)
-    width = work_items.vector_width(work_items.gpu_of(cfg), length) if inner == 1 else 1
+    width = width_along(work_items.gpu_of(cfg), softmax)
     shape = (outer, length // width, inner * width)
     view = layouts.reshaped(data, shape)
     top = _reduced(view, shape, radix, "max", width > 1)

@@ -13,6 +13,7 @@ from tvm.tirx import Expr
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.gpu import work_items
 from tvm_ext.support.relax_utils import static_shape
+from tvm_ext.support.sizes import is_open
 
 #: Where OpenCL's name does not hold. ROCm's kernels go through LLVM, which has no such function.
 _ATOMIC_MAX = {"cuda": "atomicMax", "rocm": ""}
@@ -21,7 +22,11 @@ _ATOMIC_MAX = {"cuda": "atomicMax", "rocm": ""}
 def scatter(cfg: Config, call: relax.Call) -> tirx.PrimFunc | None:
     """The scheduled function of a `scatter_elements`, unless it is of another form."""
     shapes = [static_shape(arg.ty) or () for arg in call.args]
-    if not all(shapes) or not all(0 < math.prod(shape) < 2**31 for shape in shapes):
+    if (
+        not all(shapes)
+        or is_open(shapes)
+        or not all(0 < math.prod(shape) < 2**31 for shape in shapes)
+    ):
         return None
     whole_rows = shapes[0][:-1] == shapes[1][:-1] and shapes[1] == shapes[2]
     last_axis = int(call.attrs.axis) in (-1, len(shapes[0]) - 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 from tvm import s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
@@ -10,7 +10,11 @@ from tvm.tirx import Expr
 
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.lowering.open_launches import SPREAD
+from tvm_ext.support import sizes
+from tvm_ext.support.sizes import Size, current, terms, typical, whole
 
+_Plan = TypeVar("_Plan")
 ZERO = tirx.const(0, "float32")
 
 
@@ -21,7 +25,7 @@ def gpu_of(cfg: Config) -> Gpu:
 
 def ceil_div(a: int, b: int) -> int:
     """`a / b`, rounded up."""
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def powers_of_two(most: int) -> list[int]:
@@ -32,6 +36,19 @@ def powers_of_two(most: int) -> list[int]:
 def covering(count: int) -> int:
     """The least power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
+
+
+def steadiest(options: Sequence[_Plan], rows: Size, cost: Callable[[_Plan, int], float]) -> _Plan:
+    """The cheapest for so many rows. Open ones may also be a quarter or four times the typical."""
+    usual = typical(rows)
+    weights = {max(usual // 4, sizes.least(rows)): 1, min(4 * usual, sizes.most(rows)): 1, usual: 3}
+    costs = {count: [cost(each, count) for each in options] for count in weights}
+    best = {count: min(each) for count, each in costs.items()}
+
+    def regret(at: int) -> float:
+        return sum(weight * (costs[n][at] / best[n]) ** 2 for n, weight in weights.items())
+
+    return options[min(range(len(options)), key=regret)]
 
 
 def tree(terms: Sequence[Expr], join: Callable[[Expr, Expr], Expr] = lambda a, b: a + b) -> Expr:
@@ -50,18 +67,18 @@ def real_lanes(value: Expr, channel: Expr, channels: int, lanes: int) -> Expr:
     return tirx.Select(channel < channels, value, ZERO) if channels % lanes else value
 
 
-def extent(sch: s_tir.Schedule, loop: LoopRV) -> int:
+def extent(sch: s_tir.Schedule, loop: LoopRV) -> Size:
     """The length of a loop."""
-    return int(sch.get(loop).extent)
+    return whole(sch.get(loop).extent)
 
 
-def group_size(cfg: Config, items: int) -> int:
+def group_size(cfg: Config, items: Size) -> int:
     """The knob "threads": the size of a work-group whose items do not cooperate."""
-    gpu = gpu_of(cfg)
-    sizes = powers_of_two(gpu.max_threads)
+    gpu, items = gpu_of(cfg), typical(items)
+    groups = powers_of_two(gpu.max_threads)
     # A small launch takes small groups, so that it still reaches every core.
-    default = max(size for size in sizes if size <= max(gpu.warp, items // (4 * gpu.cores)))
-    return cfg.define_knob("threads", sizes[-5:], max(default, sizes[-5:][0]))
+    default = max(size for size in groups if size <= max(gpu.warp, items // (4 * gpu.cores)))
+    return cfg.define_knob("threads", groups[-5:], max(default, groups[-5:][0]))
 
 
 def spread(cfg: Config, sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> LoopRV:
@@ -69,7 +86,15 @@ def spread(cfg: Config, sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> LoopRV:
 
     Place a reduction under them first: TVM cannot analyse one that is placed under fused loops.
     """
-    threads = group_size(cfg, math.prod(extent(sch, loop) for loop in loops))
+    return launch(sch, loops, group_size(cfg, math.prod(extent(sch, loop) for loop in loops)))
+
+
+def launch(sch: s_tir.Schedule, loops: Sequence[LoopRV], threads: int) -> LoopRV:
+    """`spread`, in groups of `threads`. Lowering fuses loops whose lengths follow named sizes."""
+    if current.get() and not all(isinstance(sch.get(x).extent, tirx.IntImm) for x in loops):
+        for loop in loops:
+            sch.annotate(loop, SPREAD, threads)
+        return loops[-1]
     group, item = sch.split(sch.fuse(*loops), [None, threads])
     sch.bind(group, "blockIdx.x")
     sch.bind(item, "threadIdx.x")
@@ -111,9 +136,14 @@ def unroll_by(sch: s_tir.Schedule, loop: LoopRV, most: int) -> tuple[LoopRV, Loo
     return outer, inner
 
 
-def vector_width(gpu: Gpu, length: int) -> int:
+def common_factor(*given: Size) -> int:
+    """The largest number that surely divides them all."""
+    return math.gcd(*(n for size in given for n in terms(size).values()))
+
+
+def vector_width(gpu: Gpu, length: Size) -> int:
     """The widest vector that divides a contiguous run of `length`."""
-    return math.gcd(gpu.lanes, length)
+    return common_factor(gpu.lanes, length)
 
 
 def elementwise(cfg: Config, sch: s_tir.Schedule, name: str | SBlockRV) -> None:
@@ -133,9 +163,7 @@ def in_vectors(sch: s_tir.Schedule, block: SBlockRV, width: int, threads: int) -
     sch.reverse_compute_at(store, vectors, preserve_unit_loops=True)
     sch.unroll(lane)
     flatten(sch, sch.get_loops(store)[-1:])
-    group, item = sch.split(sch.fuse(*outer, vectors), [None, threads])
-    sch.bind(group, "blockIdx.x")
-    sch.bind(item, "threadIdx.x")
+    launch(sch, [*outer, vectors], threads)
 
 
 # `te.max` starts from the lowest finite value, which a window of -inf would then return.

@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.schedules.gpu.work_items import ceil_div, powers_of_two
 from tvm_ext.support.code import Code, Ref
+from tvm_ext.support.sizes import expressions, typical
 
 
 def team_sizes(gpu: Gpu) -> list[int]:
@@ -66,7 +67,7 @@ _ALL_LANES = tirx.const(0xFFFFFFFF, "uint32")
 
 def _teams_in_a_group(gpu: Gpu, jobs: int, size: int) -> int:
     """A small launch takes small groups, so that it still reaches every core."""
-    wanted = max(jobs * size // (4 * gpu.cores), gpu.warp)
+    wanted = max(typical(jobs) * size // (4 * gpu.cores), gpu.warp)
     return max(powers_of_two(min(wanted, gpu.max_threads // 2))[-1] // size, 1)
 
 
@@ -75,7 +76,7 @@ def teams(code: Code, gpu: Gpu, jobs: int, size: int) -> Iterator[Team]:
     """One kernel, with a team for each job."""
     count = _teams_in_a_group(gpu, jobs, size)
     with (
-        code.threads("blockIdx.x", ceil_div(jobs, count)) as group,
+        code.threads("blockIdx.x", expressions(ceil_div(jobs, count))) as group,
         code.threads("threadIdx.x", count * size) as item,
     ):
         yield Team(code, gpu, jobs, size, (group, item))

@@ -57,6 +57,22 @@ def test_nor_do_staged_products(simulate):
     assert simulate("staged()")[1][:3000] == ""
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "'desktop-gpu', 1, 'pointwise', 'softmax', 'matmul'",
+        *(
+            pytest.param(f"{preset!r}, {seed}", marks=pytest.mark.full)
+            for seed, preset in enumerate(["desktop-gpu", "desktop-gpu", "adreno", "mali"])
+        ),
+    ],
+)
+def test_nor_do_kernels_of_open_sizes(simulate, call):
+    printed, log = simulate(f"open_sizes({call})")
+    assert "conv2d.pointwise" in printed
+    assert log[:3000] == ""
+
+
 def test_planted_faults_are_found(simulate):
     _, log = simulate("without_barriers()", "without_the_test_for_the_tail()")
     assert "data race at local memory" in log

@@ -13,14 +13,19 @@ import tvm
 from support import boards as lab
 from support import standalone, tuning
 from support.onnx_models import normal
-from support.open_models import SHAPES, check_skipping, skipping
+from support.open_models import (
+    REFUSED,
+    SHAPES,
+    TRIED,
+    check_from_c,
+    check_skipping,
+    skipping,
+)
 from support.references import assert_match, onnx_runtime
 from tvm import relax
 
 import tvm_ext
 from tvm_ext import autotvm, deploy
-
-TRIED = [(1, 3, 24, 32), (2, 3, 4, 4), (1, 3, 52, 12), (3, 3, 8, 100)]
 
 
 @pytest.fixture(scope="module")
@@ -49,16 +54,7 @@ def test_a_single_image_is_joined_in_place():
     check_skipping(lambda x: [it.numpy() for it in main(tvm.runtime.tensor(x))], TRIED[2])
 
 
-@pytest.mark.parametrize(
-    ("shape", "message"),
-    [
-        ((1, 3, 26, 32), r"h=26: Add node.*\n.*h=24 or h=28"),
-        ((1, 3, 24, 2), "w=2: the result of AveragePool node.*would be empty"),
-        ((1, 3, 504, 32), "h=504: h must be from 1 to 500"),
-        ((0, 3, 24, 32), "n=0: n must be from 1"),
-        ((1, 4, 24, 32), r"takes \[n, 3, h, w\]"),
-    ],
-)
+@pytest.mark.parametrize(("shape", "message"), REFUSED)
 def test_a_broken_rule_is_named(path, shape, message):
     with pytest.raises(tvm_ext.Error, match=message):
         tvm_ext.load(path).run(normal(*shape))
@@ -81,7 +77,6 @@ def test_what_cannot_stay_open_is_refused():
         (skipping(), {"shapes": {"x": (1, 3, "h=22", "w")}}, "fails at the typical h=22"),
         (skipping(), {"shapes": {"x": (1, 3, "h=8", "h=12")}}, "both h=8 and h=12"),
         (skipping(), {"shapes": {"x": (1, "c=3", 8, 8)}}, "Conv node.*\n.*numbers in place"),
-        (skipping(), {"shapes": SHAPES, "target": "mali"}, "for a CPU"),
         (skipping(), {}, r"Or name them.*x:\[1,size1,size2,size3\]"),
     ]:
         with pytest.raises(tvm_ext.Error, match=message):
@@ -112,38 +107,8 @@ def shaped(plan, run):
     return call
 
 
-_FROM_C = """
-import ctypes as c, sys, numpy as np
-lib = c.CDLL(sys.argv[1] + "/lib/libtvm_ext.so")
-lib.tvm_ext_open.restype, lib.tvm_ext_last_error.restype = c.c_void_p, c.c_char_p
-model = c.c_void_p(lib.tvm_ext_open((sys.argv[1] + "/model.so").encode()))
-assert model, lib.tvm_ext_last_error()
-at = lambda *arrays: (c.c_void_p * len(arrays))(*(each.ctypes.data for each in arrays))
-found = [np.zeros(rank, "int64") for rank in (4, 2)]
-for name, x in np.load("inputs.npz").items():
-    shape = np.int64(x.shape)
-    assert lib.tvm_ext_output_shapes(model, at(shape), at(*found)) == 0, lib.tvm_ext_last_error()
-    outputs = [np.empty(each, "float32") for each in found]
-    if name == "arr_0":
-        assert lib.tvm_ext_run(model, at(x), at(*outputs)) == 0
-    else:
-        assert lib.tvm_ext_run_shaped(model, at(shape), at(x), at(*outputs)) == 0
-    np.savez(name, *outputs)
-for shape in np.int64([[1, 3, 26, 32], [1, 4, 8, 8], [2**30, 3, 400, 2**30], [-1, 3, 8, 8]]):
-    assert lib.tvm_ext_run_shaped(model, at(shape), at(x), at(*outputs)) == -1
-    print(lib.tvm_ext_last_error().decode())
-"""
-
-
 def test_the_c_interface(path, tmp_path):
-    deploy.export(path, tmp_path / "net")
-    np.savez(tmp_path / "inputs.npz", *(normal(*shape) for shape in TRIED))
-    told = standalone.run(sys.executable, "-c", _FROM_C, tmp_path / "net", cwd=tmp_path)
-    for at, shape in enumerate(TRIED):
-        outputs = list(np.load(tmp_path / f"arr_{at}.npz").values())
-        assert_match(outputs, onnx_runtime(skipping(), normal(*shape)), 1e-4)
-    causes = ("h=26, Add", "must be 3", "too large", "n must be from 1")
-    assert all(map(str.__contains__, told.splitlines(), causes)), told
+    check_from_c(path, tmp_path)
 
 
 def test_a_standalone_library_keeps_within_the_workspace_that_it_asks_for(tmp_path):

@@ -112,6 +112,7 @@ template <class T>
 T min(T a, T b) { return a < b ? a : b; }
 template <class T>
 T max(T a, T b) { return a < b ? b : a; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long)a * b >> 32; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 

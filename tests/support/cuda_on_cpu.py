@@ -9,7 +9,8 @@ import tvm
 from tvm import tirx
 from tvm_ffi import structural_map
 
-from tvm_ext.kernels.lowering.tir import find
+from support import open_trials
+from tvm_ext.kernels.lowering.tir import find, substitute
 from tvm_ext.schedules.cuda import launch
 
 _STAND_IN = Path(__file__).with_suffix(".h")
@@ -27,21 +28,23 @@ def _for_the_cpu(func, sources):
             return tirx.For(note.node.var, 0, note.value, tirx.ForKind.SERIAL, note.body)
         if note.node.thread_tag != _AXES[0]:
             return note
-        sizes = {
-            getattr(it.node, "thread_tag", None): int(it.value) for it in find(note, tirx.AttrStmt)
-        }
-        grid = [sizes.get(axis, int(bool(axis))) for axis in _AXES]
-        name, tensors = str(call.args[0].value), call.args[1 : -2 if grid[2] else -1]
+        for each in reversed(find(note, tirx.Bind)):
+            call = substitute(call, {each.var: each.value})
+        sizes = {getattr(it.node, "thread_tag", None): it.value for it in find(note, tirx.AttrStmt)}
+        grid = [int(sizes.get(axis, bool(axis))) for axis in _AXES[1:]]
+        name, given = str(call.args[0].value), call.args[1 : -2 if grid[1] else -1]
         symbol = "_".join([name, *map(str, grid)])
-        parameters = ", ".join(f"void* p{at}" for at in range(len(tensors)))
-        listed = ", ".join(f"p[{at}]" for at in range(len(tensors)))
+        kinds = ["int" if tvm.ir.is_prim_expr(each) else "void*" for each in given]
+        parameters = ", ".join(f"{kind} p{at}" for at, kind in enumerate(kinds))
+        addresses = ", ".join(f"&p{at}" for at in range(len(given)))
+        listed = ", ".join(f"*({kind}*)p[{at}]" for at, kind in enumerate(kinds))
         sources[name] = str(call.args[-1].value)
-        sources[symbol] = f"""extern "C" int {symbol}({parameters}) {{
-            void* all[] = {{{parameters.replace("void* ", "")}}};
-            int grid[] = {{{str(grid)[1:-1]}}};
+        sources[symbol] = f"""extern "C" int {symbol}(int blocks, {parameters}) {{
+            void* all[] = {{{addresses}}};
+            int grid[] = {{blocks, {str(grid)[1:-1]}}};
             auto body = [](void** p) {{ {name}({listed}); }};
             return stand_in::launch(body, all, grid), 0; }}"""
-        return tirx.Evaluate(tirx.call_extern("int32", symbol, *tensors))
+        return tirx.Evaluate(tirx.call_extern("int32", symbol, note.value, *given))
 
     func = func.with_attr("global_symbol", "main")
     return func.with_body(structural_map(func.body, (tirx.AttrStmt, called)))
@@ -60,11 +63,6 @@ def runners(lowered):
         ctypes.CDLL(f"{folder}/kernels.so", ctypes.RTLD_GLOBAL)
 
     def runner(func):
-        def run(arrays):
-            tensors = list(map(tvm.runtime.tensor, arrays))
-            tirx.build(func, "llvm")["main"](*tensors)
-            return [each.numpy() for each in tensors]
-
-        return run
+        return open_trials.runner(tirx.build(func, "llvm")["main"], tvm.cpu())
 
     return list(map(runner, funcs))

@@ -1,12 +1,14 @@
 """ONNX models for named sizes, with the shape arithmetic that exporters write."""
 
 import functools
+import sys
 
 import numpy as np
 from onnx.helper import make_node
 
-from support import onnx_models, references
+from support import onnx_models, references, standalone
 from support.onnx_models import normal
+from tvm_ext import deploy
 
 
 class Graph:
@@ -46,6 +48,14 @@ class Graph:
 
 
 SHAPES = {"x": ("n", 3, "h=24<=500", "w=32")}
+TRIED = [(1, 3, 24, 32), (2, 3, 4, 4), (1, 3, 52, 12), (3, 3, 8, 100)]
+REFUSED = [
+    ((1, 3, 26, 32), r"h=26: Add node.*\n.*h=24 or h=28"),
+    ((1, 3, 24, 2), "w=2: the result of AveragePool node.*would be empty"),
+    ((1, 3, 504, 32), "h=504: h must be from 1 to 500"),
+    ((0, 3, 24, 32), "n=0: n must be from 1"),
+    ((1, 4, 24, 32), r"takes \[n, 3, h, w\]"),
+]
 
 
 @functools.cache
@@ -65,3 +75,37 @@ def check_skipping(run, *shapes):
     for shape in shapes:
         x = normal(*shape)
         references.assert_match(run(x), references.onnx_runtime(skipping(), x), 1e-4)
+
+
+_FROM_C = """
+import ctypes as c, sys, numpy as np
+lib = c.CDLL(sys.argv[1] + "/lib/libtvm_ext.so")
+lib.tvm_ext_open.restype, lib.tvm_ext_last_error.restype = c.c_void_p, c.c_char_p
+model = c.c_void_p(lib.tvm_ext_open((sys.argv[1] + "/model.so").encode()))
+assert model, lib.tvm_ext_last_error()
+at = lambda *arrays: (c.c_void_p * len(arrays))(*(each.ctypes.data for each in arrays))
+found = [np.zeros(rank, "int64") for rank in (4, 2)]
+for name, x in np.load("inputs.npz").items():
+    shape = np.int64(x.shape)
+    assert lib.tvm_ext_output_shapes(model, at(shape), at(*found)) == 0, lib.tvm_ext_last_error()
+    outputs = [np.empty(each, "float32") for each in found]
+    if name == "arr_0":
+        assert lib.tvm_ext_run(model, at(x), at(*outputs)) == 0
+    else:
+        assert lib.tvm_ext_run_shaped(model, at(shape), at(x), at(*outputs)) == 0
+    np.savez(name, *outputs)
+for shape in np.int64([[1, 3, 26, 32], [1, 4, 8, 8], [2**30, 3, 400, 2**30], [-1, 3, 8, 8]]):
+    assert lib.tvm_ext_run_shaped(model, at(shape), at(x), at(*outputs)) == -1
+    print(lib.tvm_ext_last_error().decode())
+"""
+
+
+def check_from_c(path, tmp_path):
+    deploy.export(path, tmp_path / "net")
+    np.savez(tmp_path / "inputs.npz", *(normal(*shape) for shape in TRIED))
+    told = standalone.run(sys.executable, "-c", _FROM_C, tmp_path / "net", cwd=tmp_path)
+    for at, shape in enumerate(TRIED):
+        outputs = list(np.load(tmp_path / f"arr_{at}.npz").values())
+        references.assert_match(outputs, references.onnx_runtime(skipping(), normal(*shape)), 1e-4)
+    causes = ("h=26, Add", "must be 3", "too large", "n must be from 1")
+    assert all(map(str.__contains__, told.splitlines(), causes)), told

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import relax
 
 import tvm_ext
-from support import bad_indices, graphs, sweep, trials
+from support import bad_indices, graphs, open_trials, sweep, trials
 from support.opencl import DeviceCase, cases, check_all, staged_cases
 from tvm_ext import opencl
 from tvm_ext.hardware import gpus
@@ -137,4 +137,12 @@ def sequences_halves_and_images():
                 for it, to in sweep.variants(workload, target)
             ]
     trials.check_all(found, opencl.device())
+    print(*(each.task.name for each in found))
+
+
+def open_sizes(preset, seed, *kinds):
+    """Each buffer ends where its tensor does. Prints the implementations' names."""
+    chosen = [getattr(sweep, name) for name in kinds] or open_trials.KINDS
+    found = open_trials.drawn(chosen, tvm_ext.target(preset), seed)
+    open_trials.check_all(found, opencl.device(), count=1, margin=0)
     print(*(each.task.name for each in found))

@@ -7,6 +7,7 @@ from tvm_ffi import structural_map
 from tvm_ext import targets
 from tvm_ext._tvm import linking
 from tvm_ext.codegen import call_list, objects, shared_library
+from tvm_ext.codegen.any_size import AnySize
 from tvm_ext.codegen.flat import Flat
 from tvm_ext.codegen.scheduled import Scheduled, blaming_tvm
 from tvm_ext.hardware.systems import System, system_of, triple_of
@@ -24,6 +25,8 @@ def build(scheduled: Scheduled) -> Code:
     system = system_of(triple_of(scheduled.manifest.target["tvm"]))
     if system not in (System.LINUX, System.MUSL, System.OTHER):
         return Foreign(scheduled, system)
+    if scheduled.rules and targets.is_gpu(scheduled.target):
+        return AnySize(scheduled, scheduled.rules)
     if not _can_be_apart(scheduled):
         return Whole(scheduled)
     if not scheduled.is_stock:

@@ -19,6 +19,7 @@ from tvm_ext.runtime.calls import aligned
 from tvm_ext.support import size_rules, sizes
 from tvm_ext.support.relax_utils import (
     bindings,
+    bound_variables,
     byte_count,
     is_static,
     op_name,
@@ -265,7 +266,7 @@ class _Lister:
 
     def _call(self, name: str, given: Sequence[relax.Expr]) -> None:
         func = self._mod[name]
-        bound = _bound(func, given) if isinstance(func, tirx.PrimFunc) else {}
+        bound = bound_variables(func, given) if isinstance(func, tirx.PrimFunc) else {}
         if name not in self._scratch:
             if not isinstance(func, tirx.PrimFunc) or not _stands_alone(func, bound):
                 raise NeedsVmError(name, "calls TVM's runtime")
@@ -280,19 +281,6 @@ class _Lister:
             arguments.append(_whole("arena", byte_count(shape, buffer.ty.dtype)))
             self.made.scratch_elements += filter(sizes.is_open, [math.prod(shape)])
         self.made.calls.append(Call(name, arguments, list(bound.values())))
-
-
-def _bound(func: tirx.PrimFunc, given: Sequence[relax.Expr]) -> dict[tirx.Var, Size]:
-    """The value in this call of each of the kernel's variables, if the model has named sizes."""
-    bound: dict[tirx.Var, Size] = {}
-    for param, argument in zip(func.params, given, strict=True) if sizes.current.get() else ():
-        if tirx.is_buffer_var(param):
-            pairs = zip(param.ty.shape, static_shape(argument.ty) or (), strict=False)
-            bound |= {var: size for var, size in pairs if isinstance(var, tirx.Var)}
-        else:
-            with contextlib.suppress(sizes.NotStatic):
-                bound[param] = sizes.whole(argument)
-    return bound
 
 
 def _leaves(places: Places) -> list[Place]:

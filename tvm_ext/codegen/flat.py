@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from tvm_ext import targets
 from tvm_ext.codegen import objects, shared_library
 from tvm_ext.codegen.call_list import CallList
-from tvm_ext.codegen.plan import HELPERS, Plan
+from tvm_ext.codegen.plan import Plan
 from tvm_ext.codegen.scheduled import Scheduled, blaming_tvm, with_manifest
 from tvm_ext.codegen.stored_weights import StoredWeights
 from tvm_ext.hardware.cpus import ALIGNMENT
@@ -155,9 +155,7 @@ def _open_source(
     yield f"int {calls.OPEN_ENTRY}({params}) {{\n{check}"
     yield from listed.statements(_calling(symbols), plan.number)
     yield "  return 0;\n}"
-    yield HELPERS
-    yield from plan.source(f"int {calls.PLAN}")
-    yield f"const __SIZE_TYPE__ {calls.PLAN_LENGTH} = {plan.length};"
+    yield from plan.exported()
     numbers = [f"size{at}" for at in range(len(rules.names))]
     yield "void TVMFFIErrorSetRaisedFromCStr(const char*, const char*);"
     yield "void* aligned_alloc(__SIZE_TYPE__, __SIZE_TYPE__);\nvoid free(void*);"

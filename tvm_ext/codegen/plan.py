@@ -7,6 +7,7 @@ plan that it fills starts with the arena's bytes, and then has each output's sha
 from collections.abc import Iterator, Sequence
 
 from tvm_ext.codegen.call_list import CallList, Memory, padded
+from tvm_ext.runtime import calls
 from tvm_ext.support import sizes
 from tvm_ext.support.named_sizes import MAX_ELEMENTS
 from tvm_ext.support.size_rules import Rules
@@ -97,6 +98,12 @@ class Plan:
     @property
     def length(self) -> int:
         return len(self._entries)
+
+    def exported(self) -> Iterator[str]:
+        """`source` and all that goes with it, under the symbols of a saved model."""
+        yield HELPERS
+        yield from self.source(f"int {calls.PLAN}")
+        yield f"const __SIZE_TYPE__ {calls.PLAN_LENGTH} = {self.length};"
 
     def source(self, function: str) -> Iterator[str]:
         """It gives all that `number` has been asked for. `function` has its type and its name.

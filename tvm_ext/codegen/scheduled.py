@@ -36,18 +36,22 @@ class Scheduled:
     rules: size_rules.Rules | None = None
     #: What its transformed constants were made from.
     sources: spectra.Sources = field(default_factory=dict)
+    #: Whether it will be linked with what `kept_memory` calls.
+    keeps_memory: bool = False
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
-        """For a model whose shapes do not depend on the data."""
+        """One that depends on the data has -1 for each size."""
         with size_rules.within(self.rules):
-            return [static_shape(ty) or () for ty in tensor_types(self.module["main"].ret_ty)]
+            types = tensor_types(self.module["main"].ret_ty)
+            return [static_shape(ty) or (-1,) * getattr(ty, "ndim", 0) for ty in types]
 
     @functools.cached_property
     def lowered(self) -> tvm.IRModule:
         """The module for the virtual machine."""
         with blaming_tvm(), self.target:
-            mod = self.module if self.is_stock else vm.finish(self.module, self.target)
+            mod = self.module
+            mod = mod if self.is_stock else vm.finish(mod, self.target, self.keeps_memory)
         return with_manifest(mod, self.manifest)
 
     def executable(self) -> relax.VMExecutable:
@@ -103,7 +107,7 @@ def _schedule(mod: tvm.IRModule, target: Target) -> Scheduled:
         facts["gpu"] = asdict(targets.hardware(target))
         facts["host_inputs"] = list(map(int, mod["main"].attrs.get(HOST_INPUTS, [])))
     if rules := size_rules.active():
-        mod = shape_rules.completed(mod)
+        mod = shape_rules.completed(mod, target)
         signature = replace(signature, rules=rules.stated)
     features = tuple(targets.required_features(host))
     manifest = saved.Manifest(cpu.arch, features, facts, signature, list(map(layer.row, layers)))

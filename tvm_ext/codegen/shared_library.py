@@ -19,6 +19,8 @@ from tvm_ext.support.errors import Error
 Parts = Mapping[str, bytes | memoryview]
 Exportable: TypeAlias = relax.VMExecutable | tvm_ffi.Module
 
+#: The name of a part that is a route.
+ROUTE = "route.o"
 _NO_PARTS: Parts = MappingProxyType({})
 
 
@@ -34,7 +36,7 @@ def save(
     module = executable if isinstance(executable, tvm_ffi.Module) else executable.mod
 
     def link(output: str, own: list[str]) -> None:
-        _link(arch, Path(output), own, parts, _has_routes(module))
+        _link(arch, Path(output), own, parts, _has_routes(module) or ROUTE in parts)
 
     with files.atomic_path(path) as staged:
         executable.export_library(str(staged), fcompile=link)
@@ -68,7 +70,7 @@ def _link(arch: str, output: Path, own: Sequence[str], parts: Parts, has_routes:
             Path(folder, name).write_bytes(contents)
         inputs = [*own, *(name for name in parts if Path(name).suffix)]
         flags = ["-O1", "-fPIC"] if any(name.endswith(".c") for name in parts) else []
-        flags += ["-lstdc++", "-ldl"] if has_routes else []  # A library's route is C++.
+        flags += ["-lstdc++", "-ldl"] if has_routes else []  # A route is C++.
         toolchain.run([*toolchain.linker(arch), "-o", output, *inputs, *flags], Path(folder))
 
 

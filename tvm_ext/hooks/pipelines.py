@@ -34,7 +34,7 @@ def install() -> None:
 
 
 def _is_plain(mod: tvm.IRModule) -> bool:
-    """On CUDA and ROCm, TVM's own schedules are the better ones for bfloat16 and open shapes."""
+    """On CUDA and ROCm, TVM's own schedules are the better ones for bfloat16 and unknown shapes."""
     types = [each.var.ty for func in mod.functions.values() for each in bindings(func)]
     dtypes = {str(tensor.dtype) for ty in types for tensor in tensor_types(ty)}
     return all(map(is_static, types)) and "bfloat16" not in dtypes
@@ -45,18 +45,20 @@ def _pipeline(stock: Callable[..., Pass], target: Target | None = None) -> Pass:
         chosen = target or Target.current(allow_none=True) or Target("llvm")
         placed = "vdevice" in mod.global_infos
         ours = chosen.kind.name == "llvm" or targets.is_gpu(chosen)
-        if chosen.kind.name in gpu_targets.NATIVE_KINDS:
-            ours = _is_plain(mod)
-        if not patching.enabled() or not ours or placed:
+        is_native = chosen.kind.name in gpu_targets.NATIVE_KINDS
+
+        def optimized(opened: tvm.IRModule) -> tuple[tvm.IRModule, list[Layer], Target] | None:
+            if is_native and not _is_plain(opened):
+                return None
+            checked = targets.with_checked_libs(chosen)
+            made, layers = optimize(opened, checked)
+            return shape_rules.completed(made, checked), layers, checked
+
+        is_ours = patching.enabled() and ours and not placed
+        if not is_ours or not (found := shape_rules.opening(mod, chosen, optimized)):
             return (stock() if target is None else stock(target))(mod)
-        chosen = targets.with_checked_libs(chosen)
-
-        def optimized(opened: tvm.IRModule) -> tuple[tvm.IRModule, list[Layer]]:
-            made, layers = optimize(opened, chosen)
-            return shape_rules.completed(made), layers
-
-        mod, layers = shape_rules.opening(mod, chosen, optimized)
-        if chosen.kind.name in gpu_targets.NATIVE_KINDS and any(x.device == "host" for x in layers):
+        mod, layers, chosen = found
+        if is_native and any(x.device == "host" for x in layers):
             opencl_runtime.load()  # It also has the copies to and from the host.
         with chosen:
             return vm.finish(mod, chosen)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import tvm
 from tvm import s_tir, tirx
 
-from tvm_ext.kernels.lowering import halves
+from tvm_ext.kernels.lowering import called_with, halves, has_open_sizes, open_launches
 
 
 def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) -> tirx.PrimFunc:
     """`func` without blocks. With `shapes`, callers pass its arguments under those instead."""
+    host = open_launches.Host(func) if has_open_sizes(func) else None
     steps = [
         s_tir.transform.CanonicalizeLoop(),
         s_tir.transform.LowerCrossThreadReduction(),
@@ -19,7 +20,7 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
         s_tir.transform.LiftThreadBinding(),
         # A tile shrinks to its registers only once the divisions in its indices have cancelled.
         s_tir.transform.StmtSimplify(),
-        s_tir.transform.CompactBufferAllocation(),
+        open_launches.compacted if host else s_tir.transform.CompactBufferAllocation(),
         s_tir.transform.UnifyThreadBinding(),
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.InjectSoftwarePipeline(),
@@ -31,17 +32,9 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
         tirx.transform.UnrollLoop(),
         tirx.transform.ConvertSSA(),
     ]
+    func = host.hiding(func) if host else func
     mod = tvm.IRModule({"main": func.without_attr("global_symbol")})
     for step in steps:
         mod = step(mod)
-    return _viewing(mod["main"], shapes) if shapes else mod["main"]
-
-
-def _viewing(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]]) -> tirx.PrimFunc:
-    params, views = list(func.params), []
-    for position, (view, shape) in enumerate(zip(func.params, shapes, strict=True)):
-        if tuple(map(int, view.ty.shape)) != tuple(shape):
-            params[position] = tirx.decl_buffer(shape, view.ty.dtype, view.name, layout=None)
-            views.append(tirx.DeclBuffer(view, data=tirx.buffer_data(params[position])))
-    body = tirx.SeqStmt([*views, func.body]) if views else func.body
-    return tirx.PrimFunc(params, body, attrs=func.attrs)
+    func = called_with(mod["main"], shapes) if shapes else mod["main"]
+    return host.finished(func) if host else func

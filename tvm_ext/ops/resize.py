@@ -50,17 +50,22 @@ def tables(workload: Resize) -> list[np.ndarray]:
 
 
 def compute(
-    workload: Resize, data: te.Tensor, *table_tensors: te.Tensor, counts: Sequence[tirx.Expr] = ()
+    workload: Resize,
+    data: te.Tensor,
+    *table_tensors: te.Tensor,
+    counts: Sequence[tirx.Expr] = (),
+    real: str = "float64",
 ) -> te.Tensor:
     """Resize one axis after another, given `tables(workload)` as tensors.
 
-    `counts` is the result's shape, if the kernel has variables of its own for it.
+    `counts` is the result's shape, if the kernel has variables of its own for it. The weights along
+    an open axis are worked out in `real`.
     """
     remaining, by_axis = iter(table_tensors), {}
     for axis in workload.axes:
         if workload.is_open(axis):
             count = tirx.convert((counts or workload.out_shape)[axis])
-            by_axis[axis] = resize_taps.tables(workload, axis, data.shape[axis], count)
+            by_axis[axis] = resize_taps.tables(workload, axis, data.shape[axis], count, real)
         else:
             by_axis[axis] = list(itertools.islice(remaining, 1 + (workload.mode != "nearest")))
     return by_tables(workload, data, by_axis)

@@ -15,9 +15,11 @@ INWARDS = "inwards"
 _REACH = {"nearest": 0, "linear": 1, "cubic": 2}
 
 
-def tables(resize: Resize, axis: int, size: Expr, count: Expr) -> list[te.Tensor]:
+def tables(
+    resize: Resize, axis: int, size: Expr, count: Expr, real: str = "float64"
+) -> list[te.Tensor]:
     """The indices (-1 where outside) and, unless nearest, the weights of an axis of open size."""
-    return Axis(resize, axis, size, count).tables()
+    return Axis(resize, axis, size, count, real=real).tables()
 
 
 def are_uncounted(resize: Resize) -> bool:
@@ -45,6 +47,8 @@ class Axis:
     #: Those that are read from a tensor, in place of the workload's.
     scale: Expr | None = None
     roi: tuple[Expr, Expr] | None = None
+    #: The type in which the filter is worked out. Not every GPU has float64.
+    real: str = "float64"
 
     @property
     def _known_scale(self) -> float:
@@ -73,7 +77,7 @@ class Axis:
         source = te.compute([self.count], self._source, f"{STAGE}_at{self.axis}")
 
         def place(at: Expr, tap: Expr) -> Expr:
-            exact = source[at].astype("float64")
+            exact = source[at].astype(self.real)
             return self._rounded(exact) if is_nearest else tirx.floor(exact) + (tap + 1 - reach)
 
         def index(at: Expr, tap: Expr) -> Expr:
@@ -83,9 +87,9 @@ class Axis:
             return tirx.Select(tirx.all(source[at] >= 0, source[at] <= last), inside, -1)
 
         def weight(at: Expr, tap: Expr) -> Expr:
-            found = self._filter(tirx.abs(place(at, tap) - source[at].astype("float64")))
+            found = self._filter(tirx.abs(place(at, tap) - source[at].astype(self.real)))
             if resize.exclude_outside:
-                found *= tirx.all(place(at, tap) >= 0, place(at, tap) <= last).astype("float64")
+                found *= tirx.all(place(at, tap) >= 0, place(at, tap) <= last).astype(self.real)
             return found.astype("float32")
 
         shape = [self.count, 1 if is_nearest else 2 * reach]
@@ -96,21 +100,22 @@ class Axis:
         return made
 
     def _rounded(self, exact: Expr) -> Expr:
-        half = tirx.const(0.5 if self.resize.by_reciprocal else 0.5 + 1e-6, "float64")
+        half = tirx.const(0.5 if self.resize.by_reciprocal else 0.5 + 1e-6, self.real)
+        below = tirx.floor(exact)
         return {
-            "round_prefer_floor": tirx.ceil(exact - half),
-            "round_prefer_ceil": tirx.floor(exact + half),
-            "floor": tirx.floor(exact),
+            "round_prefer_floor": below + (exact - below > half).astype(self.real),
+            "round_prefer_ceil": below + (exact - below >= 1 - half).astype(self.real),
+            "floor": below,
             "ceil": tirx.ceil(exact),
-            INWARDS: tirx.Select(self._scale < 1, tirx.ceil(exact), tirx.floor(exact)),
+            INWARDS: tirx.Select(self._scale < 1, tirx.ceil(exact), below),
         }[self.resize.nearest_mode]
 
     def _filter(self, distance: Expr) -> Expr:
         if self.resize.antialias:
-            distance *= te.min(self._scale, 1).astype("float64")
+            distance *= te.min(self._scale, 1).astype(self.real)
         if self.resize.mode == "linear":
             return te.max(1 - distance, 0)
-        a = tirx.const(self.resize.cubic_a, "float64")
+        a = tirx.const(self.resize.cubic_a, self.real)
         near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
         beyond = te.min(distance - 2, 0)
         return tirx.Select(distance <= 1, near, a * (distance - 1) * beyond * beyond)

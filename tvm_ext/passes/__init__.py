@@ -51,7 +51,7 @@ def _across_devices(
     host = targets.host_of(target)
     # Under a GPU's target, TVM would pick sorts and scans that assume CUDA.
     with host:
-        mod = fallback.legalize(fallback.substitute(mod, target))
+        mod = fallback.legalize(fallback.substitute(mod, target), on_gpu=True)
     on_host = placement.host_functions(mod, target, kernels.by_function, open_ends)
     placement.check_buffers(mod, target, on_host)
     mod, layers = fallback.schedule(mod, target, kernels.by_function, on_host)

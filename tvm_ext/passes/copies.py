@@ -8,6 +8,7 @@ from tvm import relax
 
 from tvm_ext.kernels.layer import Copy
 from tvm_ext.support.relax_utils import op_name, size_in_bytes, tensor_types
+from tvm_ext.support.sizes import typical
 
 #: On a function: the positions of the parameters that may be passed in the host's memory.
 HOST_INPUTS = "tvm_ext.host_inputs"
@@ -95,7 +96,9 @@ class _Rewriter:
         self.emitted.append(relax.VarBinding(var, value))
 
     def note(self, call: tuple[str, int], when: str) -> None:
-        self.copies[call] += [(of, Copy(to, size_in_bytes(of.ty), when)) for of, to in self.pending]
+        self.copies[call] += [
+            (of, Copy(to, typical(size_in_bytes(of.ty)), when)) for of, to in self.pending
+        ]
         self.pending = []
 
     def host_call(self, call: relax.Call, result: relax.Type) -> relax.Call:

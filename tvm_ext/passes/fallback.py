@@ -14,7 +14,7 @@ from tvm_ext import targets
 from tvm_ext.kernels import overrides, registry
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layer import Details, Layer
-from tvm_ext.passes import output_views
+from tvm_ext.passes import open_reshapes, output_views
 from tvm_ext.passes.kernels import OWN_KERNEL, finished, sealed
 from tvm_ext.support import progress, sizes
 from tvm_ext.support.errors import Error, gist
@@ -44,11 +44,13 @@ def substitute(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     return relax.transform.LegalizeOps(dict.fromkeys(makers, call_of), skip_ops=kept)(mod)
 
 
-def legalize(mod: tvm.IRModule) -> tvm.IRModule:
+def legalize(mod: tvm.IRModule, on_gpu: bool = False) -> tvm.IRModule:
     """Every operator as a call of a PrimFunc, fused where that is safe."""
     transform = relax.transform
     steps = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()]
     # Fused, a reshape of open sizes would cost a division for each element. Alone it is a view.
+    if sizes.current.get() and on_gpu:  # There a launch costs more than a division by a constant.
+        steps.append(transform.LegalizeOps({"relax.reshape": open_reshapes.legalized}))
     steps.append(transform.LegalizeOps(skip_ops=["relax.reshape"] if sizes.current.get() else None))
     if _may_fuse(mod):
         steps += [transform.AnnotateTIROpPattern(), _fuse_ops, transform.FuseTIR()]

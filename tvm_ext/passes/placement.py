@@ -17,6 +17,7 @@ from tvm_ext.passes import graph, select
 from tvm_ext.passes.cut import HOST, cheapest_host_side
 from tvm_ext.support.errors import Error, suggest
 from tvm_ext.support.relax_utils import bindings, op_name, size_in_bytes, tensor_types
+from tvm_ext.support.sizes import typical
 from tvm_ext.workloads import operands
 
 ASKED = "placed on the host"
@@ -99,12 +100,16 @@ def check_buffers(mod: tvm.IRModule, target: Target, on_host: dict[str, str]) ->
         if not gpu.max_buffer or not _is_kernel_call(call) or call.args[0].name_hint in on_host:
             continue
         types = [*tensor_types(binding.var.ty), *tensor_types(call.args[1].ty)]
-        if (size := max(size_in_bytes(ty) or 0 for ty in types)) > gpu.max_buffer:
+        if (size := max(map(_usual_bytes, types))) > gpu.max_buffer:
             raise Error(
                 f"{call.args[0].name_hint} needs a buffer of {size:,} bytes, but the limit of "
                 f"{gpu.name} is {gpu.max_buffer:,}.",
                 "Use a smaller batch or input, or place the layer on the host.",
             )
+
+
+def _usual_bytes(ty: relax.Type) -> int:
+    return typical(size_in_bytes(ty)) or 0
 
 
 def _is_kernel_call(expr: relax.Expr) -> bool:
@@ -168,5 +173,5 @@ def _tensors(mod: tvm.IRModule, open_ends: bool) -> list[tuple[set[str], int]]:
             touch(binding.var, who)
         for end in (*func.params, func.body.body):
             touch(end, ends)
-    sizes = {var: sum(size_in_bytes(ty) or 0 for ty in tensor_types(var.ty)) for var in touching}
+    sizes = {var: sum(map(_usual_bytes, tensor_types(var.ty))) for var in touching}
     return [(users, _COPY_COST + sizes[var]) for var, users in touching.items()]

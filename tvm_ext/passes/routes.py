@@ -30,9 +30,10 @@ def attached(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 
 def _module(route: str, arch: str) -> Any:
-    return tvm.runtime.load_static_library(_object(route, arch), [])
+    return tvm.runtime.load_static_library(object_file(route, arch), [])
 
 
 @functools.cache
-def _object(route: str, arch: str) -> str:
+def object_file(route: str, arch: str) -> str:
+    """The path of a route's compiled source."""
     return str(compile_object(SOURCES / "routes" / f"{route}.cc", arch))

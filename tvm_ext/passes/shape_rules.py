@@ -1,5 +1,6 @@
 """The rules on named sizes that a function's types and calls imply, whoever made it."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,14 +11,24 @@ from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext._tvm import patching
+from tvm_ext.kernels.lowering import open_launches
+from tvm_ext.passes import scratch
 from tvm_ext.passes.kernels import sealed
 from tvm_ext.support import size_rules
 from tvm_ext.support.errors import Error, notice
-from tvm_ext.support.relax_utils import bindings, op_name, static_shape, tensor_types
-from tvm_ext.support.size_rules import Rules
-from tvm_ext.support.sizes import NotStatic, in_tir, is_open
+from tvm_ext.support.relax_utils import (
+    bindings,
+    bound_variables,
+    op_name,
+    static_shape,
+    tensor_types,
+)
+from tvm_ext.support.size_rules import Condition, Rules
+from tvm_ext.support.sizes import NotStatic, in_tir, is_open, whole
 
 _Result = TypeVar("_Result")
+#: Of a launch on CUDA, along y and z.
+_MOST_BLOCKS = 65535
 
 
 def opening(mod: tvm.IRModule, target: Target, work: Callable[[tvm.IRModule], _Result]) -> _Result:
@@ -27,27 +38,33 @@ def opening(mod: tvm.IRModule, target: Target, work: Callable[[tvm.IRModule], _R
     """
     if not (main := _main(mod)):
         return work(mod)
-    is_served = patching.enabled() and not targets.is_gpu(target)
     if rules := Rules.of(main):
-        if not is_served:
-            raise _refusal(rules, "only this package's kernels for a CPU take such sizes")
-        return _within(mod, rules, work)
-    if is_served and (rules := Rules.of_variables(main)):
+        if not patching.enabled():
+            raise _refusal(rules, "only this package's own kernels take such sizes")
+        return _within(mod, target, rules, work)
+    if patching.enabled() and (rules := Rules.of_variables(main)):
         try:
-            return _within(mod, rules, work)
+            return _within(mod, target, rules, work)
         except (Error, RuntimeError, ValueError):
             notice("The module's symbolic sizes are left to TVM's own, slow kernels.")
     return work(mod)
+
+
+def of(mod: tvm.IRModule) -> Rules | None:
+    """Those that "main" carries."""
+    return Rules.of(main) if (main := _main(mod)) else None
 
 
 def _main(mod: tvm.IRModule) -> relax.Function | None:
     return mod["main"] if "main" in mod and isinstance(mod["main"], relax.Function) else None
 
 
-def _within(mod: tvm.IRModule, rules: Rules, work: Callable[[tvm.IRModule], _Result]) -> _Result:
+def _within(
+    mod: tvm.IRModule, target: Target, rules: Rules, work: Callable[[tvm.IRModule], _Result]
+) -> _Result:
     with size_rules.within(rules):
         try:
-            return work(completed(mod))
+            return work(completed(mod, target))
         except NotStatic as error:
             raise _refusal(rules, str(error)) from error
 
@@ -59,11 +76,13 @@ def _refusal(rules: Rules, cause: str) -> Error:
     )
 
 
-def completed(mod: tvm.IRModule) -> tvm.IRModule:
+def completed(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """`mod` with the rules in force, and those of its own tensors, in the attribute of "main"."""
     if not (rules := size_rules.active()):
         return mod
     _note(mod["main"], rules)
+    if targets.is_gpu(target):
+        _note_launches(mod, rules, target)
     mod = mod.clone()
     mod["main"] = rules.attached(mod["main"])
     return mod
@@ -88,6 +107,7 @@ def checking(mod: tvm.IRModule) -> tvm.IRModule:
     ]
     builder = relax.BlockBuilder(mod)
     func = sealed(tirx.PrimFunc(list(own.values()), tirx.stmt_seq(*body)))
+    func = func.with_attr("tirx.is_host_func", True)
     call = builder.normalize(
         relax.Call(builder.add_func(func, "check_sizes"), list(given.values()))
     )
@@ -112,3 +132,20 @@ def _note(main: relax.Function, rules: Rules) -> None:
             size_rules.require_equal(what, shapes[0][-1], shapes[1][-min(len(shapes[1]), 2)])
         for ty in tensor_types(binding.var.ty):
             rules.hold(what, static_shape(ty) or ())
+
+
+def _note_launches(mod: tvm.IRModule, rules: Rules, target: Target) -> None:
+    """Add those on the tensors between a function's kernels, and on their grids."""
+    for binding in bindings(mod["main"]):
+        if op_name(call := binding.value) != "relax.call_tir":
+            continue
+        func, what = mod[call.args[0]], f"the layer {call.args[0].name_hint!r}"
+        results = [relax.Var("result", ty) for ty in tensor_types(binding.var.ty)]
+        given = [*call.args[1].fields, *results]
+        with contextlib.suppress(NotStatic):
+            for shape in scratch.shapes(func, given):
+                rules.hold(f"a buffer of {what}", [math.prod(shape)])
+            for extent in open_launches.narrow_extents(func) if target.kind.name == "cuda" else ():
+                if is_open(count := whole(extent, bound_variables(func, given))):
+                    text = f"{what} needs {count} <= {_MOST_BLOCKS:,}, which is CUDA's limit"
+                    rules.add(Condition(_MOST_BLOCKS, count, False, text))

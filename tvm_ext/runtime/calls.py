@@ -52,7 +52,9 @@ def _fixed_plan(library: Library, signature: Signature) -> Callable[[Sequence[np
     return lambda _: plan
 
 
-class _OpenPlans:
+class OpenPlans:
+    """Gives the plan for some inputs, or names the rule that they break."""
+
     def __init__(self, library: Library, signature: Signature) -> None:
         self._signature, self._planner = signature, _Planner(library.address(PLAN))
         self._sizes = ctypes.c_int64 * len(signature.sizes)
@@ -95,7 +97,7 @@ class Calls:
         self._kept = library, weights
         self._entry = _Entry(library.address(OPEN_ENTRY if signature.sizes else ENTRY))
         self._planned = (
-            _OpenPlans(library, signature) if signature.sizes else _fixed_plan(library, signature)
+            OpenPlans(library, signature) if signature.sizes else _fixed_plan(library, signature)
         )
         self._weights = library.address(WEIGHTS) if weights is None else weights.ctypes.data
         self._dtypes = [port.numpy_dtype for port in signature.outputs]

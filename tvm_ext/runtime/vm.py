@@ -13,7 +13,7 @@ from tvm import relax
 
 from tvm_ext._tvm import patching
 from tvm_ext.native import opencl
-from tvm_ext.runtime import device_tensors, pool
+from tvm_ext.runtime import calls, device_tensors, pool
 from tvm_ext.runtime.library import Library
 from tvm_ext.runtime.saved import Manifest
 from tvm_ext.runtime.signature import Given, is_on_cuda
@@ -22,6 +22,7 @@ from tvm_ext.support.errors import Error, gist
 from tvm_ext.targets import gpu_targets
 
 _DLPACK_CPU = 1
+_viewed = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
 
 
 def module_of(library: Library) -> tvm_ffi.Module:
@@ -53,10 +54,15 @@ class Machines:
         self._adopted = self._uses_cpu and library is not None and pool.adopt(library)
         self._turn = threading.Lock() if manifest.on_gpu else contextlib.nullcontext()
         self._idle: list[_Machine] = []
+        is_planned = manifest.signature.sizes and library and library.address(calls.PLAN)
+        self._plans = (
+            calls.OpenPlans(library, manifest.signature) if library and is_planned else None
+        )
+        self._accepted: list[Sequence[int]] = []
 
     def __call__(self, inputs: Sequence[Given]) -> list[Given]:
         if self._manifest.signature.sizes:
-            self._manifest.signature.sizes_in([each.shape for each in inputs])
+            self._check_sizes(inputs)
         if self._manifest.on_gpu:
             forking.check_gpu_usable()
         library = next(map(device_tensors.library_of, filter(is_on_cuda, inputs)), None)
@@ -69,6 +75,14 @@ class Machines:
         is_cuda = self._manifest.kind == "cuda"
         with device_tensors.on_the_stream(library, self._device) if is_cuda else self._turn:
             return pool.call(run, self._adopted) if self._uses_cpu else run()
+
+    def _check_sizes(self, inputs: Sequence[Given]) -> None:
+        """The machine checks the rules too, but cannot suggest other sizes."""
+        if (shapes := [each.shape for each in inputs]) != self._accepted:
+            for port, shape in zip(self._manifest.signature.inputs, shapes, strict=True):
+                port.check_shape(tuple(shape))
+            self._plans(inputs) if self._plans else self._manifest.signature.sizes_in(shapes)
+            self._accepted = shapes
 
     def _run(self, inputs: Sequence[Given], library: ModuleType | None) -> list[Given]:
         try:
@@ -94,6 +108,7 @@ class _Machine:
             self._main = relax.VirtualMachine(code, device)["main"]
         self._facts, self._ports, self._device = manifest.target, manifest.signature.inputs, device
         self._inputs: dict[int, tuple[tvm.runtime.Tensor, np.ndarray | None]] = {}
+        self._rooms: dict[int, tvm.runtime.Tensor] = {}
 
     def run(self, inputs: Sequence[Given], library: ModuleType | None) -> list[Given]:
         """With a `library`, the outputs stay on the device, as its tensors."""
@@ -119,14 +134,24 @@ class _Machine:
         if readable and position in self._facts.get("shared_inputs", ()):
             return tvm_ffi.from_dlpack(array)
         if position not in self._inputs or self._inputs[position][0].shape != array.shape:
-            device = tvm.cpu() if position in self._facts.get("host_inputs", ()) else self._device
-            tensor = tvm.runtime.empty(array.shape, str(array.dtype), device)
+            self._inputs.pop(position, None)
+            tensor = _viewed(
+                self._room(position, array), tvm_ffi.Shape(array.shape), str(array.dtype), 0
+            )
             self._inputs[position] = tensor, _view(tensor)
         tensor, view = self._inputs[position]
         if view is None or not view.flags.writeable:
             return tensor.copyfrom(array)
         view[...] = array
         return tensor
+
+    def _room(self, position: int, array: np.ndarray) -> tvm.runtime.Tensor:
+        """It only grows."""
+        if position not in self._rooms or self._rooms[position].shape[0] < array.size:
+            self._rooms.pop(position, None)
+            device = tvm.cpu() if position in self._facts.get("host_inputs", ()) else self._device
+            self._rooms[position] = tvm.runtime.empty([array.size], str(array.dtype), device)
+        return self._rooms[position]
 
 
 def _view(tensor: tvm.runtime.Tensor) -> np.ndarray | None:

@@ -1,11 +1,12 @@
 """Small questions about Relax expressions."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from tvm_ext.support import sizes
 
@@ -89,3 +90,16 @@ def returning(
     )
     steps = [relax.transform.DeadCodeElimination(), relax.transform.ConvertToDataflow(1)]
     return tvm.transform.Sequential(steps)(mod)
+
+
+def bound_variables(func: tirx.PrimFunc, given: Sequence[relax.Expr]) -> dict[tirx.Var, sizes.Size]:
+    """The value in this call of each of the kernel's variables, if the model has named sizes."""
+    bound: dict[tirx.Var, sizes.Size] = {}
+    for param, argument in zip(func.params, given, strict=True) if sizes.current.get() else ():
+        if tirx.is_buffer_var(param):
+            pairs = zip(param.ty.shape, static_shape(argument.ty) or (), strict=False)
+            bound |= {var: size for var, size in pairs if isinstance(var, tirx.Var)}
+        else:
+            with contextlib.suppress(sizes.NotStatic):
+                bound[param] = sizes.whole(argument)
+    return bound

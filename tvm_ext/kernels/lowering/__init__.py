@@ -37,7 +37,7 @@ _Rewrite = tuple[type, Callable[..., Expr | tirx.Stmt]]
 def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) -> tirx.PrimFunc:
     """`func` without blocks. With `shapes`, callers pass its arguments under those instead."""
     mod = tvm.IRModule({"main": func.without_attr("global_symbol")})
-    is_open = sizes.current.get() and any(map(_is_open, func.params))
+    is_open = has_open_sizes(func)
     for step in (
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
@@ -60,8 +60,13 @@ def lower(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]] | None = None) 
     body = structural_map(structural_map(body, rewrites), (tirx.BufferStore, bindings.hoist))
     func = neon.rewrite(func.with_body(body))
     if shapes:
-        func = _called_with(func, shapes)
+        func = called_with(func, shapes)
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]
+
+
+def has_open_sizes(func: tirx.PrimFunc) -> bool:
+    """Whether the model has named sizes, and `func` takes some size at run time."""
+    return sizes.current.get() is not None and any(map(_is_open, func.params))
 
 
 def _is_open(param: tirx.Var) -> bool:
@@ -109,7 +114,8 @@ def _on_stack(allocation: tirx.AllocBuffer) -> tirx.Stmt:
     return stack.declare(buffer, size) if stack.TVM_LIMIT <= size <= _STACK_LIMIT else allocation
 
 
-def _called_with(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]]) -> tirx.PrimFunc:
+def called_with(func: tirx.PrimFunc, shapes: Sequence[tuple[int, ...]]) -> tirx.PrimFunc:
+    """`func`, whose callers pass its tensors under `shapes`."""
     params, views, scalars = [], [], list(func.params)[len(shapes) :]
     for inner, shape in zip(func.params, shapes, strict=False):
         if tuple(map(sizes.whole, inner.ty.shape)) == tuple(shape):

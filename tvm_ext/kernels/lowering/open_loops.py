@@ -17,7 +17,7 @@ from tvm_ffi import structural_equal, structural_map
 
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.borders import terms
-from tvm_ext.kernels.lowering.tir import find, substitute, uses, with_body
+from tvm_ext.kernels.lowering.tir import find, marked_nest, substitute, uses, with_body
 from tvm_ext.support.relax_utils import op_name
 from tvm_ext.support.sizes import NotStatic, at_most, in_a_kernel, whole
 
@@ -110,9 +110,7 @@ def _shared(body: tirx.Stmt) -> tirx.Stmt:
     """Each nest of `hints.share` as one parallel loop."""
 
     def fused(loop: tirx.For) -> tirx.For:
-        nest, inner = list[tirx.For](), loop
-        while hints.SHARE in getattr(inner, "annotations", ()):
-            nest, inner = [*nest, inner], inner.body
+        nest, inner = marked_nest(loop, hints.SHARE)
         if not nest:
             return loop
         assert not any(hints.SHARE in each.annotations for each in find(inner, tirx.For))

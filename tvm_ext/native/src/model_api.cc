@@ -270,18 +270,17 @@ struct TvmExtModel {
     weights = symbol("tvm_ext_weights");
   }
 
+  Tensor Staging(size_t position, const ffi::Shape& shape, DLDataType type) const {
+    if (!on_gpu || host_inputs.count(position)) return OnHost(shape, type);
+    return Global("runtime.TVMTensorAllocWithScope")(shape, type, device, nullptr).cast<Tensor>();
+  }
+
   std::unique_ptr<Scratch> NewScratch() const {
     auto scratch = std::make_unique<Scratch>();
-    if (named) return scratch;
+    if (named && calls) return scratch;
     std::vector<Tensor>& staged = scratch->staged;
-    for (const Port& port : inputs) {
-      ffi::Shape shape(port.shape);
-      if (on_gpu && !host_inputs.count(staged.size())) {
-        auto allocate = Global("runtime.TVMTensorAllocWithScope");
-        staged.push_back(allocate(shape, port.type, device, nullptr).cast<Tensor>());
-      } else {
-        staged.push_back(OnHost(shape, port.type));
-      }
+    for (size_t i = 0; i < inputs.size() && !named; ++i) {
+      staged.push_back(Staging(i, ffi::Shape(inputs[i].shape), inputs[i].type));
     }
     if (calls) {
       for (const Port& port : outputs) staged.push_back(OnHost(ffi::Shape(port.shape), port.type));
@@ -289,7 +288,6 @@ struct TvmExtModel {
       scratch->addresses.resize(staged.size());
       return scratch;
     }
-    scratch->arguments.assign(staged.begin(), staged.end());
     auto vm = Method(*library, "vm_load_executable")().cast<ffi::Module>();
     constexpr int kPooled = 2, kHost = kDLCPU;
     int gpu = device.device_type;
@@ -318,7 +316,7 @@ struct TvmExtModel {
 
   // The memory only grows.
   void Fit(Scratch& scratch, const Plan& plan) const {
-    size_t count = plan.shapes.size() + 1;
+    size_t count = calls ? plan.shapes.size() + 1 : inputs.size();
     scratch.staged.resize(count);
     scratch.addresses.resize(count);
     scratch.room.resize(count);
@@ -332,9 +330,9 @@ struct TvmExtModel {
       Tensor& room = scratch.room[i];
       if (!room.defined() || room.shape()[0] < bytes) {
         room = scratch.staged[i] = Tensor();
-        room = OnHost({bytes}, {kDLUInt, 8, 1});
+        room = Staging(i, {bytes}, {kDLUInt, 8, 1});
       }
-      scratch.staged[i] = Tensor::FromNDAlloc(Borrowed{room.data_ptr()}, shape, type, kCpu);
+      scratch.staged[i] = Tensor::FromNDAlloc(Borrowed{room.data_ptr()}, shape, type, room.device());
     }
   }
 
@@ -358,7 +356,7 @@ struct TvmExtModel {
     if (calls) {
       RunCalls(*scratch, plan, sources, destinations);
     } else {
-      RunVm(*scratch, sources, destinations);
+      RunVm(*scratch, plan, sources, destinations);
     }
     shelf.Put(std::move(scratch));
   }
@@ -384,7 +382,9 @@ struct TvmExtModel {
     }
   }
 
-  void RunVm(Scratch& scratch, const void* const* sources, void* const* destinations) const {
+  void RunVm(Scratch& scratch, const Plan& plan, const void* const* sources,
+             void* const* destinations) const {
+    scratch.arguments.assign(scratch.staged.begin(), scratch.staged.end());
     for (size_t i = 0; i < inputs.size(); ++i) {
       Transfer(scratch.staged[i], const_cast<void*>(sources[i]), /*into_tensor=*/true);
     }
@@ -396,7 +396,11 @@ struct TvmExtModel {
     auto tuple = result.try_cast<ffi::Array<ffi::Any>>().value_or(ffi::Array<ffi::Any>{result});
     for (size_t i = 0; i < outputs.size(); ++i) {
       Tensor tensor = tuple[i].cast<Tensor>();
-      if (ffi::GetDataSize(tensor) != outputs[i].info.bytes || !tensor.IsContiguous()) {
+      size_t bytes = outputs[i].info.bytes;
+      if (named) {
+        bytes = ffi::GetDataSize(ffi::Shape(plan.shapes[inputs.size() + i]).Product(), outputs[i].type);
+      }
+      if (ffi::GetDataSize(tensor) != bytes || !tensor.IsContiguous()) {
         throw std::runtime_error(outputs[i].name + " does not have the shape that was declared");
       }
       Transfer(tensor, destinations[i], /*into_tensor=*/false);

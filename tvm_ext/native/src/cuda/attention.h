@@ -29,12 +29,13 @@ DEVICE void attention(const Layer& layer) {
   constexpr int kSteps = (Layer::kDepth * kSize + 31) / 32, kKeyTiles = (kSteps + 3) / 4;
   constexpr int kSums = (Layer::kValueDepth + 15) / 16 * 2;
   constexpr int kValueTiles = (kSums * 8 * kSize + kRowBytes - 1) / kRowBytes;
-  constexpr int kApart = kWidth * kRowBytes, kBands = (Layer::kQueries + kHeight - 1) / kHeight;
+  constexpr int kApart = kWidth * kRowBytes;
+  const auto bands = tiles_along<kHeight>(layer.kQueries);
 
   // Under a causal mask the last band has the most work, so it starts first.
-  int head = blockIdx.x / kBands, top = (kBands - 1 - blockIdx.x % kBands) * kHeight;
+  int head = quotient(blockIdx.x, bands), top = (int(bands) - 1 - rest(blockIdx.x, bands)) * kHeight;
   int warp_top = threadIdx.x / 32 % Layer::kWarpsDown * 16, share = threadIdx.x / (2 * kHeight);
-  int end = Layer::keys_seen(top + kHeight - 1), turns = (end + kWidth - 1) / kWidth;
+  int end = layer.keys_seen(top + kHeight - 1), turns = (end + kWidth - 1) / kWidth;
   char* queries = shared_memory();
   auto keys = [&](int turn) {
     int stage = turn % Layer::kStages * (kKeyTiles + kValueTiles) * kApart;
@@ -44,17 +45,17 @@ DEVICE void attention(const Layer& layer) {
     if (turn < turns) {
       fill_rows<Layer, kWidth, Layer::kDepth>(
           keys(turn), layer.key, turn * kWidth, end,
-          [&](int row) { return Layer::key_at(head, row, 0); });
+          [&](int row) { return layer.key_at(head, row, 0); });
       fill_rows<Layer, kWidth, Layer::kPaddedValueDepth>(
           keys(turn) + kKeyTiles * kApart, layer.value, turn * kWidth, end,
-          [&](int row) { return Layer::value_at(head, row, 0); });
+          [&](int row) { return layer.value_at(head, row, 0); });
     }
     commit_copies();
   };
   await_inputs();
   fill_rows<Layer, kHeight, Layer::kDepth>(
-      queries, layer.query, top, Layer::kQueries,
-      [&](int row) { return Layer::query_at(head, row, 0); });
+      queries, layer.query, top, layer.kQueries,
+      [&](int row) { return layer.query_at(head, row, 0); });
   fill_turn(0);
 
   float sums[kSums][4] = {}, largest[2] = {-infinity(), -infinity()}, total[2] = {};
@@ -63,7 +64,7 @@ DEVICE void attention(const Layer& layer) {
     __syncthreads();
     fill_turn(turn + 1);
     int own = share * Layer::kKeysEach, first = turn * kWidth + own;
-    if (first >= Layer::keys_seen(top + warp_top + 15) || top + warp_top >= Layer::kQueries) continue;
+    if (first >= layer.keys_seen(top + warp_top + 15) || top + warp_top >= layer.kQueries) continue;
 
     float scores[1][kFragments][4] = {};
     UNROLLED for (int tile = 0; tile < kKeyTiles; ++tile) {
@@ -74,17 +75,17 @@ DEVICE void attention(const Layer& layer) {
         Core::template multiply<kSteps % 4, 0>(scores, a, warp_top, b, own);
       }
     }
-    bool all_seen = first + Layer::kKeysEach <= Layer::keys_seen(top + warp_top);
+    bool all_seen = first + Layer::kKeysEach <= layer.keys_seen(top + warp_top);
     UNROLLED for (int side = 0; side < 2; ++side) {
-      int query = min(top + warp_top + Core::row(0, 2 * side), Layer::kQueries - 1);
+      int query = min(top + warp_top + Core::row(0, 2 * side), layer.kQueries - 1);
       auto score = [&](int n) -> float& { return scores[0][n / 2][2 * side + n % 2]; };
       auto key = [&](int n) { return first + Core::column(n / 2, n); };
       UNROLLED for (int n = 0; n < 2 * kFragments; ++n) {
-        score(n) = layer.score(score(n), head, query, min(key(n), Layer::kKeys - 1));
+        score(n) = layer.score(score(n), head, query, min(key(n), layer.kKeys - 1));
       }
       if (!all_seen) {
         UNROLLED for (int n = 0; n < 2 * kFragments; ++n) {
-          if (key(n) >= Layer::keys_seen(query)) score(n) = -infinity();
+          if (key(n) >= layer.keys_seen(query)) score(n) = -infinity();
         }
       }
       float most = largest[side];
@@ -120,7 +121,7 @@ DEVICE void attention(const Layer& layer) {
   constexpr int kVectors = Layer::kValueDepth / kLanes;
   for (unsigned item = threadIdx.x; item < kHeight * kVectors; item += kThreads) {
     int query = top + item / kVectors, column = item % kVectors * kLanes;
-    if (query >= Layer::kQueries) break;
+    if (query >= layer.kQueries) break;
     auto part = [&](int n) { return parts + (n * kHeight + item / kVectors) * kStride; };
     float most = -infinity(), whole = 0, mean[kLanes] = {};
     UNROLLED for (int n = 0; n < kShares; ++n) most = fmaxf(most, part(n)[8 * kSums]);
@@ -132,7 +133,7 @@ DEVICE void attention(const Layer& layer) {
     }
     bool zeroed = layer.is_zeroed(whole, head, query);
     UNROLLED for (int lane = 0; lane < kLanes; ++lane) mean[lane] = zeroed ? 0 : mean[lane] / whole;
-    store(layer.out + Layer::out_at(head, query, column), mean);
+    store(layer.out + layer.out_at(head, query, column), mean);
   }
 }
 

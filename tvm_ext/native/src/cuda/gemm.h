@@ -2,6 +2,13 @@
 
 namespace tvm_ext {
 
+// The turns of a sum. An open number counts as more than any stages hold.
+template <class Layer>
+DEVICE constexpr int most_turns() {
+  if constexpr (sizeof(Layer::kTurns) == sizeof(int)) return Layer::kTurns;
+  else return 1 << 20;
+}
+
 // A block's tile of the output, and its part of the sum.
 template <class Layer>
 struct Product {
@@ -11,7 +18,7 @@ struct Product {
   static constexpr int kThreads = 32 * kWarpsDown * kWarpsAcross, kGap = 16 * kWarpsDown;
   static constexpr int kDepth = kRowBytes / sizeof(typename Layer::Element);
   static constexpr int kStageBytes = (kHeight + kWidth) * kRowBytes;
-  static constexpr int kTurns = Layer::kTurns, kStages = Layer::kStages;
+  static constexpr int kTurns = most_turns<Layer>(), kStages = Layer::kStages;
   // With a stage to spare, one turn's products run on into the next.
   static constexpr int kLag = Core::kAsynchronous && (kStages > 3 || kStages == kTurns);
   static constexpr int kAhead = kStages == kTurns ? kTurns : kStages - 1 - kLag;
@@ -20,14 +27,15 @@ struct Product {
   static constexpr int kOwnRows = (kHeight + kPeers - 1) / kPeers, kStride = kWidth + 8;
   static constexpr int kAcross = kWidth / Layer::kLanes, kDown = kThreads / kAcross;
   static constexpr int kVectors = (kOwnRows + kDown - 1) / kDown;
-  static constexpr int kTilesDown = (Layer::kRows + kHeight - 1) / kHeight;
-  static constexpr int kTilesAcross = (Layer::kColumns + kWidth - 1) / kWidth;
 
   const Layer& layer;
+  DEVICE auto tiles_down() const { return tiles_along<kHeight>(layer.kRows); }
+  DEVICE auto tiles_across() const { return tiles_along<kWidth>(layer.kColumns); }
   const int split = blockIdx.x % kSplits, peer = split % kPeers;
-  const int first = blockIdx.x / kSplits % kTilesAcross * kWidth;
-  const int top = blockIdx.x / (kSplits * kTilesAcross) % kTilesDown * kHeight;
-  const int batch = Layer::kBatch > 1 ? blockIdx.x / (kSplits * kTilesAcross * kTilesDown) : 0;
+  const int first = rest(blockIdx.x / kSplits, tiles_across()) * kWidth;
+  const unsigned band = quotient(blockIdx.x / kSplits, tiles_across());
+  const int top = rest(band, tiles_down()) * kHeight;
+  const int batch = is(layer.kBatch, 1) ? 0 : quotient(band, tiles_down());
   // By way of a shuffle, the compiler knows it to be the same in all lanes.
   const unsigned warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int warp_top = warp % kWarpsDown * 16;
@@ -37,14 +45,14 @@ struct Product {
   static DEVICE char* stage(int turn) {
     return shared_memory() + unsigned(turn) % kStages * kStageBytes;
   }
-  static DEVICE bool in_sum(int k) {
-    return kSplits * kTurns * kDepth == Layer::kTerms || k < Layer::kTerms;
+  DEVICE bool in_sum(int k) const {
+    return is(layer.kTerms, kSplits * layer.kTurns * kDepth) || k < layer.kTerms;
   }
-  static DEVICE bool has_row(int row) { return Layer::kRows % kHeight == 0 || row < Layer::kRows; }
-  static DEVICE bool has_column(int column) {
-    return Layer::kColumns % kWidth == 0 || column < Layer::kColumns;
+  DEVICE bool has_row(int row) const { return is_whole(layer.kRows, kHeight) || row < layer.kRows; }
+  DEVICE bool has_column(int column) const {
+    return is_whole(layer.kColumns, kWidth) || column < layer.kColumns;
   }
-  DEVICE int start(int turn) const { return (split * kTurns + turn) * kDepth; }
+  DEVICE int start(int turn) const { return (split * layer.kTurns + turn) * kDepth; }
 
   // The rows that this thread copies: where each starts, and the corner of its window.
   static constexpr int kLeftAcross = kRowBytes / Layer::kLeftPiece, kLeftDown = kThreads / kLeftAcross;
@@ -55,7 +63,7 @@ struct Product {
   DEVICE void find_rows() {
     UNROLLED for (int pass = 0; pass * kLeftDown < kHeight; ++pass) {
       int row = top + threadIdx.x / kLeftAcross + pass * kLeftDown;
-      rows[pass] = {Layer::left_at(batch, row), Layer::left_y(row), Layer::left_x(row)};
+      rows[pass] = {layer.left_at(batch, row), layer.left_y(row), layer.left_x(row)};
       if constexpr (Layer::kWindowed) {
         int y = has_row(row) ? rows[pass].y : -(1 << 30);
         rows[pass] = {kept(rows[pass].start), kept(y), kept(rows[pass].x)};
@@ -67,11 +75,11 @@ struct Product {
     fill<kHeight, kThreads, Layer::kSteps, Layer::kLeftPiece>(
         stage(turn), layer.left,
         [&](int pass, int, int k) {
-          return rows[pass].start + kept(Layer::left_shift(rows[pass].y, rows[pass].x, start(turn) + k));
+          return rows[pass].start + kept(layer.left_shift(rows[pass].y, rows[pass].x, start(turn) + k));
         },
         [&](int pass, int row, int k) {
           k += start(turn);
-          bool inside = Layer::has_left(rows[pass].y, rows[pass].x, k);
+          bool inside = layer.has_left(rows[pass].y, rows[pass].x, k);
           return (Layer::kWindowed ? inside : has_row(top + row)) && in_sum(k);
         });
   }
@@ -79,7 +87,7 @@ struct Product {
   DEVICE void fill_right(int turn) const {
     fill<kWidth, kThreads, Layer::kSteps, 16>(
         stage(turn) + kHeight * kRowBytes, layer.right,
-        [&](int, int row, int k) { return Layer::right_at(batch, first + row) + start(turn) + k; },
+        [&](int, int row, int k) { return layer.right_at(batch, first + row) + start(turn) + k; },
         [&](int, int row, int k) { return has_column(first + row) && in_sum(start(turn) + k); });
   }
 
@@ -87,9 +95,9 @@ struct Product {
   DEVICE void fetch_weights() const {
     UNROLLED for (int turn = 0; turn < kAhead; ++turn) fill_right(turn);
     int line = threadIdx.x + top / kHeight * kThreads;
-    for (; line < (kTurns - kAhead) * kWidth; line += kTilesDown * kThreads) {
+    for (; line < (layer.kTurns - kAhead) * kWidth; line += int(tiles_down()) * kThreads) {
       int column = first + line % kWidth, k = start(kAhead + line / kWidth);
-      if (has_column(column) && in_sum(k)) prefetch(layer.right + Layer::right_at(batch, column) + k);
+      if (has_column(column) && in_sum(k)) prefetch(layer.right + layer.right_at(batch, column) + k);
     }
   }
 
@@ -104,7 +112,7 @@ struct Product {
       auto real = [&](int piece) { return row(piece) < kHeight && has_row(top + row(piece)) & in_sum(k); };
       Vector<T, kLanes> gates[kPieces];
       UNROLLED for (int piece = 0; piece < kPieces; ++piece) {
-        int at = Layer::gate_at(batch, top + row(piece)) + k;
+        int at = layer.gate_at(batch, top + row(piece)) + k;
         gates[piece] = load<kLanes>(layer.gate + at, real(piece));
       }
       await_copies<kAhead - 1>();
@@ -122,9 +130,9 @@ struct Product {
   }
 
   DEVICE void multiply() {
-    _Pragma("unroll 1") for (int turn = 0; turn < kTurns; ++turn) {
+    _Pragma("unroll 1") for (int turn = 0; turn < layer.kTurns; ++turn) {
       auto refill = [&] {
-        if (kAhead < kTurns && turn + kAhead < kTurns) {
+        if (kAhead < kTurns && turn + kAhead < layer.kTurns) {
           fill_left(turn + kAhead);
           fill_right(turn + kAhead);
         }
@@ -178,7 +186,7 @@ struct Product {
   }
   DEVICE int own_place(int vector) const {
     int row = top + own_row(vector) * kPeers + peer;
-    return Layer::out_at(batch, row, first + own_column(), split / kPeers);
+    return layer.out_at(batch, row, first + own_column(), split / kPeers);
   }
 
   DEVICE void run() {
@@ -195,7 +203,7 @@ struct Product {
     ByElement<Layer> elements[kVectors];
     auto fetch_operands = [&] {
       int column = first + own_column();
-      channel.fetch(layer.by_channel, batch * Layer::kColumns + column, has_column(column));
+      channel.fetch(layer.by_channel, batch * layer.kColumns + column, has_column(column));
       UNROLLED for (int vector = 0; vector < kVectors; ++vector) {
         elements[vector].fetch(layer.by_element, own_place(vector), has_own(vector));
       }

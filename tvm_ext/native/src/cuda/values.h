@@ -14,6 +14,34 @@ DEVICE float quick_erf(float x) {
   return copysignf(1.0f - exp2f(-t * power), x);
 }
 
+// A size that is known only at run time, with the reciprocal that the host has found for it.
+struct Open {
+  int value;
+  unsigned factor, shift;
+  DEVICE operator int() const { return value; }
+};
+DEVICE unsigned quotient(unsigned x, unsigned divisor) { return x / divisor; }
+DEVICE unsigned quotient(unsigned x, Open divisor) { return __umulhi(2 * x, divisor.factor) >> divisor.shift; }
+template <class Size>
+DEVICE unsigned rest(unsigned x, Size divisor) { return x - quotient(x, divisor) * int(divisor); }
+
+// A layer's size is a constant, or else this: with the number of tiles along it.
+struct Tiled {
+  int value;
+  Open tiles;
+  DEVICE operator int() const { return value; }
+};
+template <int kTile>
+DEVICE unsigned tiles_along(int size) { return (size + kTile - 1) / kTile; }
+template <int kTile>
+DEVICE Open tiles_along(Tiled size) { return size.tiles; }
+
+// Whether a size surely has this value, and whether it surely comes in whole tiles.
+DEVICE bool is(int size, int value) { return size == value; }
+DEVICE bool is(Tiled, int) { return false; }
+DEVICE bool is_whole(int size, int tile) { return size % tile == 0; }
+DEVICE bool is_whole(Tiled, int) { return false; }
+
 // Moved by one instruction.
 template <class T, int kLanes>
 struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Vector {

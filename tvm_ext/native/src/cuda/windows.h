@@ -6,32 +6,32 @@ namespace tvm_ext {
 template <class Layer>
 struct Spot {
   static constexpr unsigned kVectors = Layer::kChannels / Layer::kLanes;
-  static constexpr unsigned kAcross = (Layer::kOutWidth + Layer::kTileWidth - 1) / Layer::kTileWidth;
-  static constexpr unsigned kDown =
-      (Layer::kOutHeight + Layer::kTileHeight - 1) / Layer::kTileHeight;
 
+  const Layer& layer;
   const unsigned number;
+  DEVICE auto across() const { return tiles_along<Layer::kTileWidth>(layer.kOutWidth); }
+  DEVICE auto down() const { return tiles_along<Layer::kTileHeight>(layer.kOutHeight); }
   const int channel = number % kVectors * Layer::kLanes;
-  const int column = number / kVectors % kAcross * Layer::kTileWidth;
-  const int row = number / (kVectors * kAcross) % kDown * Layer::kTileHeight;
-  const int image = number / (kVectors * kAcross * kDown);
+  const int column = rest(number / kVectors, across()) * Layer::kTileWidth;
+  const unsigned band = quotient(number / kVectors, across());
+  const int row = rest(band, down()) * Layer::kTileHeight, image = quotient(band, down());
   const int top = row * Layer::kStrideY - Layer::kPadTop;
   const int left = column * Layer::kStrideX - Layer::kPadLeft;
 
   DEVICE bool has_input(int y, int x) const {
-    return (unsigned(top + y) < Layer::kHeight) & (unsigned(left + x) < Layer::kWidth);
+    return (unsigned(top + y) < unsigned(layer.kHeight)) & (unsigned(left + x) < unsigned(layer.kWidth));
   }
-  DEVICE auto input(const Layer& layer, int y, int x) const {
-    auto* corner = layer.data + ((image * Layer::kHeight + top) * Layer::kWidth + left) *
+  DEVICE auto input(int y, int x) const {
+    auto* corner = layer.data + ((image * layer.kHeight + top) * layer.kWidth + left) *
                                     Layer::kChannels + channel;
-    return load<Layer::kLanes>(corner + (y * Layer::kWidth + x) * Layer::kChannels, has_input(y, x));
+    return load<Layer::kLanes>(corner + (y * layer.kWidth + x) * Layer::kChannels, has_input(y, x));
   }
   DEVICE bool has_output(int y, int x) const {
-    return (Layer::kOutHeight % Layer::kTileHeight == 0 || row + y < Layer::kOutHeight) &
-           (Layer::kOutWidth % Layer::kTileWidth == 0 || column + x < Layer::kOutWidth);
+    return (is_whole(layer.kOutHeight, Layer::kTileHeight) || row + y < layer.kOutHeight) &
+           (is_whole(layer.kOutWidth, Layer::kTileWidth) || column + x < layer.kOutWidth);
   }
   DEVICE int output(int y, int x) const {
-    int pixel = (image * Layer::kOutHeight + row + y) * Layer::kOutWidth + column + x;
+    int pixel = (image * layer.kOutHeight + row + y) * layer.kOutWidth + column + x;
     return pixel * Layer::kChannels + channel;
   }
 };
@@ -43,7 +43,7 @@ DEVICE void depthwise(const Layer& layer) {
   constexpr int kTileHeight = Layer::kTileHeight, kTileWidth = Layer::kTileWidth;
   constexpr int kSpanY = (kTileHeight - 1) * Layer::kStrideY + (kTapsY - 1) * Layer::kGapY + 1;
   constexpr int kSpanX = (kTileWidth - 1) * Layer::kStrideX + (kTapsX - 1) * Layer::kGapX + 1;
-  Spot<Layer> spot{blockIdx.x * Layer::kThreads + threadIdx.x};
+  Spot<Layer> spot{layer, blockIdx.x * Layer::kThreads + threadIdx.x};
 
   if constexpr (!Layer::kConstantWeights) await_inputs();
   Vector<typename Layer::Element, kLanes> weights[kTapsY * kTapsX];
@@ -51,14 +51,14 @@ DEVICE void depthwise(const Layer& layer) {
     weights[tap] = load<kLanes>(layer.weight + tap * Layer::kChannels + spot.channel);
   }
   if constexpr (Layer::kConstantWeights) await_inputs();
-  if (spot.image >= Layer::kImages) return;
+  if (spot.image >= layer.kImages) return;
   ByChannel<Layer> channel;
   channel.fetch(layer.by_channel, spot.channel, true);
 
   float sums[kTileHeight][kTileWidth][kLanes] = {};
   UNROLLED for (int y = 0; y < kSpanY; ++y) {
     Vector<typename Layer::Element, kLanes> inputs[kSpanX];
-    UNROLLED for (int x = 0; x < kSpanX; ++x) inputs[x] = spot.input(layer, y, x);
+    UNROLLED for (int x = 0; x < kSpanX; ++x) inputs[x] = spot.input(y, x);
     UNROLLED for (int row = 0; row < kTileHeight; ++row) {
       int below = y - row * Layer::kStrideY, tap_y = below / Layer::kGapY;
       if (below < 0 || below % Layer::kGapY || tap_y >= kTapsY) continue;
@@ -80,14 +80,23 @@ DEVICE void depthwise(const Layer& layer) {
   }
 }
 
+template <class Layer>
+DEVICE constexpr int run_length() {
+  if constexpr (sizeof(Layer::kTapsY) + sizeof(Layer::kTapsX) == 2 * sizeof(int)) {
+    int each = (Layer::kTapsY * Layer::kTapsX + Layer::kParts - 1) / Layer::kParts;
+    if (each <= 9) return each;
+  }
+  return 8;
+}
+
 // `kParts` threads share a window, and then join their results in shared memory.
 template <class Layer>
 DEVICE void pool(const Layer& layer) {
   constexpr int kLanes = Layer::kLanes, kParts = Layer::kParts, kSpots = Layer::kThreads / kParts;
-  constexpr int kTaps = Layer::kTapsY * Layer::kTapsX;
-  Spot<Layer> spot{blockIdx.x * kSpots + threadIdx.x % kSpots};
+  const int taps = layer.kTapsY * layer.kTapsX, each = (taps + kParts - 1) / kParts;
+  Spot<Layer> spot{layer, blockIdx.x * kSpots + threadIdx.x % kSpots};
   int part = kParts > 1 ? threadIdx.x / kSpots : 0;
-  bool real = spot.image < Layer::kImages;
+  bool real = spot.image < layer.kImages;
   float result[kLanes];
   auto join = [&](auto values) {
     UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
@@ -98,15 +107,16 @@ DEVICE void pool(const Layer& layer) {
 
   await_inputs();
   // The loads of a run are in flight together.
-  constexpr int kEach = (kTaps + kParts - 1) / kParts, kRun = kEach <= 9 ? kEach : 8;
-  for (int done = 0; real && done < kEach; done += kRun) {
+  constexpr int kRun = run_length<Layer>();
+  for (int done = 0; real && done < each; done += kRun) {
     Vector<typename Layer::Element, kLanes> inputs[kRun];
     bool inside[kRun];
     UNROLLED for (int n = 0; n < kRun; ++n) {
-      unsigned tap = (done + n) * kParts + part, last = min(tap, kTaps - 1u);
-      int y = last / Layer::kTapsX * Layer::kGapY, x = last % Layer::kTapsX * Layer::kGapX;
-      inputs[n] = spot.input(layer, y, x);
-      inside[n] = (tap < kTaps) & spot.has_input(y, x);
+      unsigned tap = (done + n) * kParts + part, last = min(tap, taps - 1u);
+      auto columns = tiles_along<1>(layer.kTapsX);
+      int y = quotient(last, columns) * Layer::kGapY, x = rest(last, columns) * Layer::kGapX;
+      inputs[n] = spot.input(y, x);
+      inside[n] = (tap < taps) & spot.has_input(y, x);
     }
     UNROLLED for (int n = 0; n < kRun; ++n) {
       if (inside[n]) join(inputs[n]);
@@ -123,7 +133,7 @@ DEVICE void pool(const Layer& layer) {
   }
   if (!real || part) return;
   UNROLLED for (int lane = 0; lane < kLanes * !Layer::kMax; ++lane) {
-    result[lane] /= Layer::divisor(spot.row, spot.column);
+    result[lane] /= layer.divisor(spot.row, spot.column);
   }
   store(layer.out + spot.output(0, 0), result);
 }
