@@ -14,7 +14,7 @@ from tvm_ext.kernels.half_storage import is_branch
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.borders import terms
 from tvm_ext.kernels.lowering.neon.products import PASSED, Loop, Reduction, Start
-from tvm_ext.kernels.lowering.tir import substitute, uses
+from tvm_ext.kernels.lowering.tir import find, substitute, uses
 
 _LANES = {"float32": 4, "float16": 8}
 _Values = dict[tirx.Var, Expr]
@@ -84,9 +84,8 @@ class _Nest:
 
     def matched(self, before: tirx.Stmt | None) -> Match:
         known = [(self._pixel, 0), (self._lane, 1), *((each, self._width) for each in self._blocks)]
-        moves = dict(
-            zip(self._steps, self._strides(self._weights, self._steps, known), strict=True)
-        )
+        in_weights = self._strides(self._weights, self._steps, known)
+        moves = dict(zip(self._steps, in_weights, strict=True))
         steps = sorted(self._steps, key=lambda each: -moves[each])
         inner = (self._pixel.loop_var, steps[-1].loop_var)
         beside = [each for each in self._guards if any(uses(each, var) for var in inner)]
@@ -107,20 +106,9 @@ class _Nest:
         across, *down = self._strides(self._sums, [self._pixel, *self._blocks], [(self._lane, 1)])
         blocks = range(int(self._blocks[0].extent) if self._blocks else 1)
         vectors = [x * sum(down) + at for x in blocks for at in range(0, self._width, self._lanes)]
-        pixels, places = (
-            tuple(offsets.values()),
-            [x * across + at for x in offsets for at in vectors],
-        )
-        reduction = Reduction(
-            pixels,
-            len(vectors),
-            tuple(loops),
-            self._prefetches,
-            start,
-            is_lanewise,
-            padding,
-            self._lanes,
-        )
+        places = [x * across + at for x in offsets for at in vectors]
+        tile = tuple(offsets.values()), len(vectors), tuple(loops)
+        reduction = Reduction(*tile, self._prefetches, start, is_lanewise, padding, self._lanes)
 
         # Each pointer starts at the first float that is read.
         origin = self._origin | first_row
@@ -170,7 +158,9 @@ class _Nest:
             load = substitute(self._pixels, this)
             strides.add(tuple(self._strides(load, steps, [(self._lane, int(is_lanewise))])))
             by_offset.setdefault(self._distance(self._pixels, this), pixel)
-        _require(len(strides) == 1)
+        # Only a clamp's repeats go unused.
+        are_distinct = len(by_offset) == len({pixel for pixel, _ in inside})
+        _require(len(strides) == 1 and (are_distinct or find(self._pixels, tirx.Min)))
         return inside, {pixel: offset for offset, pixel in by_offset.items()}, strides.pop()
 
     def _start(self, node: tirx.Stmt | None) -> tuple[Start, TensorLoad | None]:
