@@ -3,6 +3,8 @@
 Each layer has a bias and a relu, and is untuned. Only its own kernel is timed, on tensors that are
 in the contestant's layout already, as they would be within a model. oneDNN is called through
 our route, which gives it plain NCHW where the channels fill no whole vectors. It needs timm.
+
+Then come a few 3-D layers, beside ONNX Runtime alone. Each is a whole model, with our copies.
 """
 
 import argparse
@@ -12,7 +14,7 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -37,14 +39,15 @@ CONTESTANTS = ("tvm_ext", "onednn", "onnxruntime")
 TURN_SECONDS = 0.02
 
 
-def model(conv: Conv2D, weight: np.ndarray, bias: np.ndarray) -> onnx.ModelProto:
-    window = {"strides": conv.strides, "pads": conv.padding, "dilations": conv.dilation}
+def model(
+    shape: Sequence[int], window: Mapping[str, object], weight: np.ndarray, bias: np.ndarray
+) -> onnx.ModelProto:
     nodes = [
-        helper.make_node("Conv", ["x", "weight", "bias"], ["sums"], group=conv.groups, **window),
+        helper.make_node("Conv", ["x", "weight", "bias"], ["sums"], **window),
         helper.make_node("Relu", ["sums"], ["y"]),
     ]
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, conv.shape)
-    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, conv.out_shape)
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
     constants = [numpy_helper.from_array(weight, "weight"), numpy_helper.from_array(bias, "bias")]
     graph = helper.make_graph(nodes, "one", [x], [y], constants)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
@@ -104,7 +107,8 @@ def onnxruntime_kernel(
 
 def set_up(contestant: str, conv: Conv2D, threads: int) -> turns.Ready:
     x, *constants = arrays = reference.inputs(conv)
-    proto = model(conv, *constants)
+    window = {"strides": conv.strides, "pads": conv.padding, "dilations": conv.dilation}
+    proto = model(conv.shape, window | {"group": conv.groups}, *constants)
     if contestant == "onnxruntime":
         ready, out = onnxruntime_kernel(proto, x, threads)
     else:
@@ -112,6 +116,33 @@ def set_up(contestant: str, conv: Conv2D, threads: int) -> turns.Ready:
     (expected,) = reference.results(conv, arrays)
     turns.check(f"{contestant} on {conv}", out, expected, tolerances.WINOGRAD)
     return ready
+
+
+def volume(number: int, contestant: str, threads: int) -> turns.Ready:
+    import onnxruntime
+
+    shape, outputs, kernel, strides, groups = real_layers.VOLUMES[number]
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, *shape), "float32")
+    weight = rng.standard_normal((outputs, shape[0] // groups, *kernel), "float32")
+    window = {"strides": strides, "pads": [taps // 2 for taps in kernel] * 2, "group": groups}
+    proto = model(x.shape, window, weight, weight[:, 0, 0, 0, 0])
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    peer = onnxruntime.InferenceSession(proto.SerializeToString(), settings)
+    if contestant == "onnxruntime":
+        return turns.Ready(lambda: peer.run(None, {"x": x}))
+    ours = tvm_ext.compile(proto)
+    turns.check(str(shape), ours.run(x)[0], peer.run(None, {"x": x})[0], tolerances.WINOGRAD)
+    return turns.Ready(lambda: ours.run(x))
+
+
+def volumes(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    names = ("onnxruntime", "tvm_ext")
+    for number, each in enumerate(real_layers.VOLUMES):
+        set_ups = {name: functools.partial(volume, number, name, args.threads) for name in names}
+        with turns.field(set_ups) as field:
+            yield str(each), f"{ratios.of(*field.rounds(names, args.rounds).values()).median:.2f}"
 
 
 def entered(
@@ -168,6 +199,7 @@ def main() -> None:
         f"{statistics.geometric_mean(speeds):.2f}, {sum(it >= 1 for it in speeds)} at least level, "
         f"{sum(it < 0.8 for it in speeds)} under 0.8."
     )
+    print("\n".join(aligned([("3-D layer", "beside ONNX Runtime"), *volumes(args)])))
 
 
 if __name__ == "__main__":

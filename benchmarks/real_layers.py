@@ -27,6 +27,20 @@ BACKBONES = [
     ("resnet18", (3, 32, 32), 32),
     ("mobilenetv1_100", (1, 96, 96), 32),
 ]
+#: From 3-D ResNet-18, R(2+1)D, X3D and a 3-D U-Net: the input, the output channels, the kernel,
+#: the strides and the groups.
+VOLUMES = [
+    ((3, 16, 112, 112), 64, (3, 7, 7), (1, 2, 2), 1),
+    ((64, 16, 56, 56), 64, (3, 3, 3), (1, 1, 1), 1),
+    ((64, 16, 56, 56), 128, (3, 3, 3), (2, 2, 2), 1),
+    ((256, 4, 14, 14), 256, (3, 3, 3), (1, 1, 1), 1),
+    ((64, 16, 56, 56), 144, (1, 3, 3), (1, 1, 1), 1),
+    ((144, 16, 56, 56), 64, (3, 1, 1), (1, 1, 1), 1),
+    ((108, 16, 28, 28), 108, (3, 3, 3), (1, 1, 1), 108),
+    ((48, 16, 28, 28), 108, (1, 1, 1), (1, 1, 1), 1),
+    ((1, 64, 64, 64), 32, (3, 3, 3), (1, 1, 1), 1),
+    ((96, 32, 32, 32), 32, (3, 3, 3), (1, 1, 1), 1),
+]
 #: Below this, a contestant's call from Python takes as long as its work.
 _LEAST_FLOPS = 10**6
 #: Above this, a layer is a classifier's dense one, written as a convolution.

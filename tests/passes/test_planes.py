@@ -22,6 +22,8 @@ def test_against_pytorch(seed):
         [rng.choice(x) for _ in range(3)] for x in ([1, 2, 3, 3], [1, 1, 2], [1, 1, 2])
     )
     padding = [rng.randint(0, 2) for _ in range(6)]
+    if seed % 4 == 0:
+        kernel[1:], strides[1:], padding = [1, 1], [1, 1], [padding[0], 0, 0, padding[3], 0, 0]
     x = graphs.random(rng.randint(1, 2), inputs, *(rng.randint(5, 11) for _ in range(3)))
     weight = graphs.random(outputs, inputs // groups, *kernel)
 

@@ -1,9 +1,11 @@
 """A 3-D convolution as a 2-D one, whose images are its output's planes.
 
 The planes that one window spans become channels. That copies the input once for each tap in
-depth, and lets the layer use every 2-D kernel, Winograd's included.
+depth, and lets the layer use every 2-D kernel, Winograd's included. Where a window has
+only depth, each plane is one row of a single image instead, and nothing is copied.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -28,6 +30,12 @@ def as_conv2d(call: relax.Call, emit: Callable[[relax.Expr], relax.Var]) -> rela
     (batch, channels, _, *image), (_, outputs, planes, *out_image) = given, made
     front, top, left, back, bottom, right = map(int, attrs.padding)
     (stride, *strides), (step, *dilation) = (map(int, x) for x in (attrs.strides, attrs.dilation))
+
+    if [*taps[3:], *strides] == [1] * 4 and not any((top, left, bottom, right)):
+        rows = emit(op.reshape(data, [*given[:3], math.prod(image)]))
+        window = (stride, 1), (front, 0, back, 0), (step, 1), attrs.groups
+        out = emit(op.nn.conv2d(rows, emit(op.reshape(weight, taps[:4])), *window))
+        return emit(op.reshape(out, made))
 
     read = np.arange(planes)[:, None] * stride + np.arange(taps[2]) * step
     if front or back:
