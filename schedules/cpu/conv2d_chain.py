@@ -132,6 +132,7 @@ def _cost(cpu: Cpu, links: Links, band_rows: int) -> float:
     return tiles.with_weights(microkernel(cpu), work, weights / shared)
 
 
+@functools.lru_cache(maxsize=1024)
 def _default_band(cpu: Cpu, links: Links) -> int:
     chain = Chain(tuple(filter(None, (links.expand, links.middle, links.project))))
 

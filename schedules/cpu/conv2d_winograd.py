@@ -30,6 +30,8 @@ from tvm_ext.workloads import Conv2D
 
 VERSION = 1
 
+#: At open sizes, how much more than the best a default may cost at the typical ones.
+_NEAR_TYPICAL = 1.2
 _MAX_PATCH_TILES = 64
 _SPILLED_SLOWDOWN = 1 / 3
 #: For the axis along which a lopsided kernel has one tap.
@@ -121,11 +123,16 @@ class Winograd:
     def ranked(self, cpu: Cpu, conv: Conv2D) -> list[tuple[float, PatchTiling]]:
         """Tilings with their costs, the cheapest first."""
         if is_open(conv):
+            # Only each patch's best tiling is weighed again. The others stay as candidates.
+            usual = self.ranked(cpu, typical(conv))
+            # Each further part transforms the inputs again, which small samples would hide.
+            limit, parts = _NEAR_TYPICAL * usual[0][0], max(usual[0][1].parts, cpu.cores)
+            near = [each for cost, each in usual if cost <= limit and each.parts <= parts]
             scored = [
                 (planning.expected(conv, functools.partial(self.cost, cpu, tiling=tiling)), tiling)
-                for _, tiling in self.ranked(cpu, typical(conv))
+                for tiling in {each.patch: each for each in near[::-1]}.values()
             ]
-            return sorted(scored, key=lambda pair: pair[0] * _open_slowdown(conv, pair[1]))
+            return sorted(scored, key=lambda pair: pair[0] * _open_slowdown(conv, pair[1])) + usual
         tilings = [
             PatchTiling(tile, (rows, cols), parts)
             for rows, cols in self._patches(conv)
@@ -337,7 +344,7 @@ def _open_slowdown(conv: Conv2D, tiling: PatchTiling) -> float:
     Each row of a patch starts new streams through memory, and tests its borders at run time.
     """
     rows, cols = tiling.patch
-    return 1 + 0.6 / cols + 0.1 * (rows > 1) if is_open(conv.shape[3]) else 1
+    return 1 + 1.4 / cols + 0.1 * (rows > 1) if is_open(conv.shape[3]) else 1
 
 
 def _unroll_vectors(sch: s_tir.Schedule, loop: LoopRV, lane: LoopRV) -> None:

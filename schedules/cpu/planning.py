@@ -1,6 +1,7 @@
 """Costs for a workload whose sizes may be open."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,15 +14,15 @@ _SCALES = (1, 1, 0.53, 0.79, 1.41)
 
 
 @functools.lru_cache(maxsize=1024)
-def _samples(workload: _Workload) -> list[_Workload]:
+def _samples(workload: _Workload) -> list[tuple[_Workload, float]]:
+    """Each with its weight. A fixed workload is its own only sample."""
+    if not sizes.is_open(workload):
+        return [(workload, 1)]
     found = (sizes.typical(workload, scale) for scale in _SCALES)
-    return [each for each in found if min(results(each)[0].shape) > 0]
+    kept = [each for each in found if min(results(each)[0].shape) > 0]
+    return [(it, n / len(kept) * kept[0].flops / it.flops) for it, n in Counter(kept).items()]
 
 
 def expected(workload: _Workload, cost: Callable[[_Workload], float]) -> float:
     """`cost` of the workload. With open sizes, its mean around the typical ones, scaled to them."""
-    if not sizes.is_open(workload):
-        return cost(workload)
-    samples = _samples(workload)
-    costs = {each: cost(each) / each.flops for each in set(samples)}
-    return sum(map(costs.__getitem__, samples)) / len(samples) * samples[0].flops
+    return sum(cost(each) * weight for each, weight in _samples(workload))

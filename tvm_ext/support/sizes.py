@@ -347,6 +347,13 @@ def at_most(a: Size, b: Size) -> bool:
     """Whether `a` is surely no more than `b`."""
     if isinstance(b - a, int):
         return bool(b - a >= 0)
+    known, key = _space(a, b).known, (at_most, a, b, _index_type.get())
+    if key not in known:
+        known[key] = _is_proven(a, b)
+    return bool(known[key])
+
+
+def _is_proven(a: Size, b: Size) -> bool:
     if _bounds(b - a)[0] >= 0 or _bounds(a)[1] <= _bounds(b)[0]:
         return True
     slopes = _lower_line(b - a, Fraction(1))

@@ -76,8 +76,9 @@ def _settled(choice: tirx.Min | tirx.Max) -> Expr:
     """TVM does not know that sizes are positive."""
     with contextlib.suppress(NotStatic), in_a_kernel():
         if str(choice.ty.dtype) == "int32":
-            for low, high in ((choice.a, choice.b), (choice.b, choice.a)):
-                if at_most(whole(low), whole(high)):
+            sides = (choice.a, whole(choice.a)), (choice.b, whole(choice.b))
+            for (low, least), (high, most) in (sides, sides[::-1]):
+                if at_most(least, most):
                     return low if isinstance(choice, tirx.Min) else high
     return choice
 
