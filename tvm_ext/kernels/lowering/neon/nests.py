@@ -86,7 +86,8 @@ class _Nest:
         known = [(self._pixel, 0), (self._lane, 1), *((each, self._width) for each in self._blocks)]
         in_weights = self._strides(self._weights, self._steps, known)
         moves = dict(zip(self._steps, in_weights, strict=True))
-        steps = sorted(self._steps, key=lambda each: -moves[each])
+        # The weights' order lets a plain input's taps share loads. Halves round as scheduled.
+        steps = sorted(self._steps, key=lambda each: -moves[each] if self._lanes == 4 else 0)
         inner = (self._pixel.loop_var, steps[-1].loop_var)
         beside = [each for each in self._guards if any(uses(each, var) for var in inner)]
         rows, first_row, row_count = self._rows([x for x in self._guards if not _among(x, beside)])
