@@ -129,7 +129,8 @@ def pad_blocked(
         source = [index - before for index, (before, _) in zip(outer, widths, strict=True)]
         inside = [tirx.all(i >= 0, i < size) for i, size in zip(source, data.shape, strict=False)]
         zero = tirx.const(0, data.dtype)
-        value = tirx.if_then_else(tirx.all(*inside), data(*source, lane), zero)
-        return tirx.Select(source[1] * lanes + lane < shape[1], value, zero)
+        value = tirx.Select(source[1] * lanes + lane < shape[1], data(*source, lane), zero)
+        # Within the selection, which evaluates both sides, TVM would drop this test as implied.
+        return tirx.if_then_else(tirx.all(*inside), value, zero)
 
     return te.compute(physical_shape(padded, BLOCKED, lanes), element, name="pad")
