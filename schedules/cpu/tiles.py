@@ -13,6 +13,7 @@ from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.microkernel import Microkernel, Tile
+from tvm_ext.support.integers import ceil_div as ceil_div
 from tvm_ext.workloads.epilogue import Epilogue
 
 #: Wider tiles gain nothing: they only lengthen the code and the tails.
@@ -26,11 +27,6 @@ LAST_CACHE_IN_L2S = 6
 def far_cost(cpu: Cpu) -> float:
     """Reading a vector that is not in this core's L2, in FMA issue slots."""
     return cpu.l3_cost or FAR_COST
-
-
-def ceil_div(size: int, step: int) -> int:
-    """How many steps cover `size`."""
-    return -(-size // step)
 
 
 def divisors(size: int) -> list[int]:

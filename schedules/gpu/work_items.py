@@ -12,6 +12,7 @@ from tvm_ext.hardware.gpus import Gpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering.open_launches import SPREAD
 from tvm_ext.support import sizes
+from tvm_ext.support.integers import ceil_div as ceil_div
 from tvm_ext.support.sizes import Size, current, terms, typical, whole
 
 _Plan = TypeVar("_Plan")
@@ -21,11 +22,6 @@ ZERO = tirx.const(0, "float32")
 def gpu_of(cfg: Config) -> Gpu:
     """The description that a GPU template is given."""
     return cast(Gpu, cfg.hardware)
-
-
-def ceil_div(a: int, b: int) -> int:
-    """`a / b`, rounded up."""
-    return (a + b - 1) // b
 
 
 def powers_of_two(most: int) -> list[int]:
