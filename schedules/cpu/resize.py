@@ -17,17 +17,14 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.ops import resize as portable
 from tvm_ext.ops import resize_taps
+from tvm_ext.schedules import resize_samples
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.winograd import pick
-from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Resize
 
 VERSION = 1
 
 _MAX_PERIOD = 8
-#: With these, float32 holds each coordinate exactly, so the taps of one size tell those of all.
-_EXACT_SCALES = (2, 4, 8)
-_SIZELESS_MODES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn")
 
 
 @dataclass(frozen=True)
@@ -42,13 +39,10 @@ class _Period:
 def _split(resize: Resize) -> tuple[Resize, _Period | None]:
     """The resize of the other axes, and the period of the last, if it has one."""
     last, size = len(resize.shape) - 1, resize.shape[-1]
-    scale, sample = resize.out_shape[-1] // size, resize
-    if is_open(scale) or scale * size != resize.out_shape[-1]:
+    scale, sample = resize.out_shape[-1] // size, resize_samples.sample(resize, last)
+    if not sample or scale * size != resize.out_shape[-1]:
         return resize, None
-    if is_open(size) and scale in _EXACT_SCALES and resize.coordinate_mode in _SIZELESS_MODES:
-        shapes = (*resize.shape[:-1], 16), (*resize.out_shape[:-1], 16 * scale)
-        sample = replace(resize, shape=shapes[0], out_shape=shapes[1])
-    if is_open(count := sample.shape[-1]) or not 2 <= scale <= _MAX_PERIOD or count < 8:
+    if not 2 <= scale <= _MAX_PERIOD or (count := sample.shape[-1]) < 8:
         return resize, None
     others = replace(
         resize, out_shape=(*resize.out_shape[:-1], size), scales=(*resize.scales[:-1], 1.0)

@@ -46,6 +46,12 @@ _ROOT_HALF = math.sqrt(0.5)
 _LINEAR, _CUBIC = (2 * math.sqrt(2 / math.pi) * each for each in (1, 0.044715))
 
 
+def _requantized(x: tirx.Expr, unit: float, low: float, high: float) -> tirx.Expr:
+    """An integer holds no NaN, so this needs no `clip`, which spells `x` out four times."""
+    steps = tirx.min(tirx.max(x / number(unit, x), number(low, x)), number(high, x))
+    return tirx.nearbyint(steps) * number(unit, x)
+
+
 KINDS = {
     "bias": Kind(lambda x, y: x + y, np.add, "add", CHANNEL),
     "scale": Kind(lambda x, y: x * y, np.multiply, "multiply", CHANNEL),
@@ -90,9 +96,8 @@ KINDS = {
     "floor": Kind(tirx.floor, np.floor, "floor"),
     "ceil": Kind(tirx.ceil, np.ceil, "ceil"),
     "requantize": Kind(
-        lambda x, unit, *ends: tirx.nearbyint(clip(x / number(unit, x), *ends)) * number(unit, x),
-        lambda x, unit, *ends: np.rint(np.clip(x / unit, *ends)) * unit,
-        growth=4,
+        _requantized,
+        lambda x, unit, low, high: np.rint(np.fmin(np.fmax(x / unit, low), high)) * unit,
         params=(0.05, -128.0, 127.0),
     ),
 }
