@@ -5,8 +5,10 @@ import shlex
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from support import boards as lab
+from support import open_models
 from support.tuning import command
 
 import tvm_ext
@@ -106,3 +108,21 @@ def test_the_runtime_for_aarch64_describes_a_mali(tmp_path, monkeypatch):
     with lab.emulated_board() as board, boards.connect(board.tracker, board.key) as session:
         gpu = session.gpu()
     assert (gpu.name, gpu.family, gpu.cores, gpu.max_threads) == ("Mali-G52", "mali", 6, 32)
+
+
+@pytest.mark.full
+def test_named_sizes_here_and_on_a_board(board, on_board, tmp_path, capsys):
+    onnx.save(open_models.skipping(), source := tmp_path / "net.onnx")
+    flags, saved = ["--input-shapes", "x:[n,3,h=24,w=32]"], tmp_path / "net.so"
+    for arguments in (
+        ["compile", source, *flags, "--target", "opencl", "-o", saved, "--dump-code", "cl"],
+        ["run", saved],
+        ["bench", source, *flags, "--target", "opencl", "--rounds", 1],
+    ):
+        status, _, errors = command(capsys, *arguments)
+        assert status == 0, errors
+    with boards.connect(board.tracker, board.key) as session:
+        remote = session.load(saved)
+        open_models.check_skipping(remote.run, *open_models.TRIED)
+        with pytest.raises(tvm_ext.Error, match="Add node"):
+            remote.run(np.zeros((1, 3, 26, 32), "float32"))

@@ -8,10 +8,11 @@ import pytest
 from support import graphs
 from support.graphs import const, conv, emit, module
 from support.tuning import made_up
-from tvm import relax
+from tvm import relax, tirx
 
 import tvm_ext
 from tvm_ext import autotvm
+from tvm_ext.kernels import epilogue
 from tvm_ext.passes import graph
 from tvm_ext.passes.survey import fused
 from tvm_ext.workloads import Conv2D, Step
@@ -108,3 +109,9 @@ def test_a_sum_stays_with_the_layer_whose_records_have_it():
     found = {each.name: each.workload.epilogue for each in anchors(mod)}
     assert found == {"conv2d_0": (Step("tanh"),), "conv2d_1": (Step("residual"),)}
     graphs.compile_checked(mod)
+
+
+def test_rounding_spells_its_operand_out_once():
+    """A quantized layer rounds up to three times, after a transform that may be long."""
+    x, steps = tirx.Var("x", "float32"), (Step("requantize", (0.5, -4.0, 7.0)),) * 3
+    assert str(epilogue.apply(steps, x, [], [], 0)).count("x /") == 1
