@@ -1,7 +1,8 @@
 """Has a model's CUDA kernels replayed as one graph, which saves launching each.
 
 A graph holds addresses, so all memory must be planned. Only the kernels that read an input or
-write an output, whose addresses change from run to run, are launched apart.
+write an output, whose addresses change from run to run, are launched apart. For named sizes, see
+`kept_memory`.
 """
 
 import tvm
