@@ -9,6 +9,7 @@ from tvm.tirx import Expr
 
 from tvm_ext.kernels.lowering import hints
 from tvm_ext.schedules.cpu import loops
+from tvm_ext.support import scalar
 from tvm_ext.support.sizes import at_most, is_open, larger
 from tvm_ext.workloads import Conv2D
 
@@ -65,10 +66,7 @@ def bordered(
 
 def masked(col: Expr, width: int, read: Callable[[Expr], Expr]) -> Expr:
     """`read(col)`, or zero beside the row, without a branch: for tiles that cannot be peeled."""
-    # Within the choice, TVM would drop the clamp.
-    value = tirx.Var("value", "float32")
-    chosen = tirx.Select(tirx.all(col >= 0, col < width), value, tirx.const(0, "float32"))
-    return tirx.Let(value, read(te.max(te.min(col, width - 1), 0)), chosen)
+    return scalar.or_zero(tirx.all(col >= 0, col < width), read(te.max(te.min(col, width - 1), 0)))
 
 
 def padded(conv: Conv2D, data: te.Tensor) -> te.Tensor:

@@ -13,6 +13,7 @@ from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.lowering.vector_math import exp_up_to_one
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.schedules.cpu.tiles import ceil_div
+from tvm_ext.support import scalar
 from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Softmax
 
@@ -59,7 +60,7 @@ def compute(cfg: Config, softmax: Softmax, data: te.Tensor) -> te.Tensor:
 
     def exponential(row: Expr, step: Expr, lane: Expr) -> Expr:
         power = exp_up_to_one(value(row, step, lane) - top[row])
-        return tirx.Select(step * width + lane < length, power, tirx.const(0, "float32"))
+        return scalar.or_zero(step * width + lane < length, power)
 
     exps = te.compute((rows, runs * run_steps, width), exponential, "exp")
     within, run = te.reduce_axis((0, run_steps), "within"), te.reduce_axis((0, runs), "run")

@@ -167,7 +167,8 @@ class _Kernel:
         with code.when(tirx.Not(inside)), code.loop(end - begin) as at:
             nearest = [tirx.max(tirx.min(tap, height - 1), 0) for tap in rows]
             pairs = zip(rows, nearest, strict=True)
-            taps = [tirx.Select(tap == it, load(it, begin + at), zero) for tap, it in pairs]
+            read = [(tap == it, code.let(load(it, begin + at))) for tap, it in pairs]
+            taps = [tirx.Select(exists, value, zero) for exists, value in read]
             store(begin + at, list(map(code.let, taps)))
 
     def _sum(self, staged: Ref, number: Index, to: Index, channel: Index) -> None:

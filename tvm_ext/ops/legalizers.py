@@ -134,7 +134,7 @@ def _summed(shape: At, axes: Sequence[int], term: Callable[..., tirx.Expr], name
         flat = (block * steps + step) * lanes + rest[-1]
         inner = [flat // stride % size for stride, size in zip(strides, sizes, strict=True)]
         value = term(*at(rest[:-1], inner))
-        return te.sum(tirx.Select(flat < count, value, scalar.number(0, value)), step)
+        return te.sum(scalar.or_zero(flat < count, value), step)
 
     parts = te.compute([blocks, *kept, lanes], lambda *each: partial(*each), f"{name}_parts")
     return _summed(parts.shape, [0, rank + 1], parts, name)

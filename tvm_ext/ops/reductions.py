@@ -117,7 +117,7 @@ def window_sums(x: Array, axis: int, before: int, after: int) -> Array:
         place, last = at[axis] + tap - before, source.shape[axis] - 1
         term = source(*at[:axis], te.max(te.min(place, last), 0), *at[axis + 1 :])
         inside = tirx.all(place >= 0, place <= last)
-        return te.sum(tirx.Select(inside, term, tirx.const(0, x.dtype)), tap)
+        return te.sum(scalar.or_zero(inside, term), tap)
 
     return compute("window_sums", x.shape, value, x)
 

@@ -11,6 +11,7 @@ from tvm import te, tirx
 from tvm_ext.ops import arithmetic
 from tvm_ext.ops.array import Array, compute, constant, full, where
 from tvm_ext.ops.tensors import static
+from tvm_ext.support import scalar
 
 
 class Taps(NamedTuple):
@@ -49,7 +50,7 @@ def sample(image: Array, axes: Sequence[Taps]) -> Array:
         pixel, weight = found[: len(axes)], functools.reduce(operator.mul, found[len(axes) :])
         term = source(batch, channel, *(te.max(index, 0) for index in pixel)) * weight
         inside = tirx.all(*(index >= 0 for index in pixel))
-        return te.sum(tirx.Select(inside, term, tirx.const(0, image.dtype)), walks)
+        return te.sum(scalar.or_zero(inside, term), walks)
 
     shape = (*image.shape[:2], places[0].shape[1])
     return compute("sample", shape, value, image, *places, *(each.weights for each in axes))

@@ -15,6 +15,13 @@ def number(value: float, like: tirx.Expr) -> tirx.Expr:
     return tirx.const(value, dtype_of(like))
 
 
+def or_zero(condition: tirx.Expr, value: tirx.Expr) -> tirx.Expr:
+    """`value` or zero, without a branch. It is computed either way, so clamp its reads."""
+    # Within the selection, TVM would drop a clamp that the condition implies.
+    named = tirx.Var("value", dtype_of(value))
+    return tirx.Let(named, value, tirx.Select(condition, named, number(0, value)))
+
+
 def _near_zero(x: tirx.Expr, terms: Sequence[float], elsewhere: tirx.Expr) -> tirx.Expr:
     """x * (terms[0] + terms[1] * x + ...) below 1/8, where 1 + x would round x's digits away."""
     terms = terms if dtype_of(x) == "float64" else terms[:8]
