@@ -11,7 +11,7 @@ from tvm.target import Target
 from tvm_ffi import structural_walk
 
 from tvm_ext import targets
-from tvm_ext.codegen import shared_library
+from tvm_ext.codegen import objects, shared_library
 from tvm_ext.hardware import libraries, probe
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.hardware.gpus import Gpu
@@ -61,7 +61,8 @@ def rule_out(func: tirx.PrimFunc, target: Target) -> None:
 def build(func: tirx.PrimFunc, target: Target, library: Path) -> None:
     """Generate the code, and link it as `library`."""
     with target:
-        module = tirx.build(func.with_attr("global_symbol", ENTRY), target)
+        pipeline = objects.PIPELINE if is_cpu(target) else "default"
+        module = tirx.build(func.with_attr("global_symbol", ENTRY), target, pipeline)
     for route in routes.modules(target):
         module.import_module(route)
     with files.telling_of_no_room():
