@@ -103,7 +103,8 @@ def _rivals(against: Sequence[str] | None, file_format: str) -> list[str]:
             raise Error(
                 f"{name} is given only .{rival.format} models.", "Leave it out of --against."
             )
-        if not rival.version():
+        # Run from a checkout, this package has no metadata.
+        if rival.package != OURS and not rival.version():
             raise Error(f"{name} is not installed.", f"Run: pip install {rival.package}")
     return rivals
 
