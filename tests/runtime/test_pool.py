@@ -78,5 +78,6 @@ def test_each_threads_shares_hold_a_like_stretch_of_the_tasks(tasks, tmp_path):
     pointer.value = ctypes.cast(in_turn, ctypes.c_void_p).value
     kernel["count"](counts)
     assert counts.numpy().tolist() == [1] * tasks
+    assert done[0] > 0
     each = np.diff([0, *done[pool.SHARES_PER_THREAD - 1 :: pool.SHARES_PER_THREAD]])
     assert each.max() - each.min() <= 1

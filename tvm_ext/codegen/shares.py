@@ -31,7 +31,9 @@ def _padded(loop: tirx.For, shares: int) -> tirx.For:
         return loop
     dtype, tasks = loop.loop_var.ty.dtype, loop.extent.astype("int64")
     slots, slot = tirx.truncdiv(tasks + (shares - 1), shares) * shares, tirx.Var("slot", dtype)
-    first, end = (tirx.truncdiv((slot.astype("int64") + at) * tasks, slots) for at in (0, 1))
+    # Rounding up gives the first task to the first slot, and so to the caller.
+    starts = ((slot.astype("int64") + at) * tasks + slots - 1 for at in (0, 1))
+    first, end = (tirx.truncdiv(each, slots) for each in starts)
     task = tirx.Var(loop.loop_var.name, dtype)
     work = substitute(loop.body, {loop.loop_var: task})
     body = tirx.SeqStmt([tirx.Bind(task, loop.min + first.astype(dtype)), work])
