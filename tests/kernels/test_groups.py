@@ -19,7 +19,8 @@ from tvm_ext.workloads import Conv2D
         ("avx512", 120, 3, "conv2d.widened"),
         ("avx2", 4, 3, "conv2d.grouped"),
         ("avx2", 20, 1, "conv2d.widened"),
-        ("avx2", 24, 3, "conv2d.direct"),
+        ("avx2", 24, 3, "conv2d.winograd_f4x3"),
+        ("avx2", 24, 2, "conv2d.direct"),
     ],
 )
 def test_narrow_groups_are_gathered_and_wide_ones_widened(cpu, width, side, expected):

@@ -64,7 +64,8 @@ def test_what_it_declines_is_left_to_us_and_takes_no_number(tutorial):
         "conv3d_planes_0",
         "conv3d_0",
     ]
-    assert not any(each.workload for each in tvm_ext.compile(mod, "opencl").layers)
+    on_a_gpu = [each.name for each in tvm_ext.compile(mod, "opencl").layers if each.workload]
+    assert on_a_gpu == ["conv3d_planes_0", "conv3d_planes_1"]
 
 
 def test_tune_and_explain(video, capsys):

@@ -16,7 +16,7 @@ ARCHITECTURES = {
     "wasm32": ("wasm32-unknown-unknown", "generic"),
 }
 #: Intel's server cores reach both the last cache and memory over a mesh, and no faster than their
-#: few outstanding misses allow. Measured on an Emerald Rapids.
+#: few outstanding misses allow. Measured on Xeons with AMX.
 _MESHED = (
     *("skylake-avx512", "cascadelake", "cooperlake", "icelake-server"),
     *("sapphirerapids", "emeraldrapids", "graniterapids"),
