@@ -1,6 +1,8 @@
 """The main loops of the integer kernels keep their sums in NEON's registers."""
 
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 from support.quantized import Case
@@ -10,6 +12,7 @@ from tvm_ext.kernels import registry
 from tvm_ext.workloads import Conv2D
 from tvm_ext.workloads.quantized_products import QConv2D
 
+LOOPS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "arm" / "loops.py"))
 LAYERS = {name: LOOPS["LAYERS"][name] for name in ("pointwise", "direct", "winograd", "depthwise")}
 LAYERS["shallow"] = Conv2D((1, 16, 112, 112), 96, (1, 1))
 LAYERS["first layer"] = Conv2D((1, 3, 224, 224), 32, (3, 3), (2, 2), (0, 0, 1, 1))
