@@ -16,7 +16,7 @@ from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Conv2D
 
 #: At open sizes, how much more than the best a default may cost at the typical ones.
-_NEAR_TYPICAL = 1.2
+_NEAR_TYPICAL = 1.3
 _MAX_PATCH_TILES = 64
 _SPILLED_SLOWDOWN = 1 / 3
 #: For the axis along which a lopsided kernel has one tap.
@@ -159,9 +159,8 @@ def _part_counts(cpu: Cpu, conv: Conv2D, tile: Tile) -> list[int]:
 
 
 def _open_slowdown(conv: Conv2D, tiling: PatchTiling) -> float:
-    """At an open width small patches waste the least, but were measured to run this much slower.
+    """At an open width small patches waste the least, but run slower.
 
     Each row of a patch starts new streams through memory, and tests its borders at run time.
     """
-    rows, cols = tiling.patch
-    return 1 + 1.4 / cols + 0.1 * (rows > 1) if is_open(conv.shape[3]) else 1
+    return 1 + 0.5 / tiling.patch[1] if is_open(conv.shape[3]) else 1
