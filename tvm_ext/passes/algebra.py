@@ -2,6 +2,7 @@
 
 Constants fold in NumPy. A transpose to NHWC is pushed towards the outputs until it meets the
 transpose back, so that an NHWC model becomes an NCHW one with a transpose at each end.
+Likewise a volume that is a stack of planes stays one, between its 3-D convolutions.
 """
 
 import math
@@ -24,7 +25,7 @@ from tvm_ext.passes.graph import (
     Value,
     constant,
 )
-from tvm_ext.support.sizes import broadcast
+from tvm_ext.support.sizes import broadcast, is_open
 from tvm_ext.workloads.epilogue import KINDS, Step
 
 #: Relax's float operators that treat each element alone and take no attributes.
@@ -40,6 +41,8 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 _GELUS = {"erf": "gelu", "tanh": "gelu_tanh"}
 _SMOOTH = ("add", "subtract", "multiply", "divide", "power", "square", *_GELUS)
 _LONGEST_SPELLING = 10
+#: Between NCDHW and NDCHW, either way.
+_BY_PLANE = (0, 2, 1, 3, 4)
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
@@ -82,6 +85,35 @@ def in_nchw(inputs: Sequence[Value], build: Callable[..., Value]) -> Value:
     return transpose(build(*(transpose(with_rank(each, 4), TO_NCHW) for each in inputs)), TO_NHWC)
 
 
+def stack(planes: Value, volumes: int) -> Value:
+    """The NCDHW value whose planes are these images."""
+    count, *rest = planes.shape
+    return transpose(reshape(planes, [volumes, count // volumes, *rest]), _BY_PLANE)
+
+
+def planes_of(value: Value) -> Value:
+    """The inverse of `stack`, for whatever broadcasts against a volume."""
+    turned = transpose(with_rank(value, 5), _BY_PLANE)
+    return reshape(turned, [math.prod(turned.shape[:2]), *turned.shape[2:]])
+
+
+def is_stack(value: Value) -> bool:
+    """Whether `value` is what `stack` makes, at fixed sizes."""
+    if value.op != Transpose(_BY_PLANE) or value.inputs[0].op != Reshape() or is_open(value.shape):
+        return False
+    return planes_of(value) is value.inputs[0].inputs[0]
+
+
+def _in_planes(inputs: Sequence[Value], build: Callable[..., Value]) -> Value | None:
+    """`build` applied to the planes of `inputs`, if one is a stack and the others suit that."""
+    shape = next((each.shape for each in inputs if is_stack(each)), None)
+    if not shape or any(len(each.shape) > 5 or is_open(each.shape) for each in inputs):
+        return None
+    if any(with_rank(each, 5).shape[:3:2] not in (shape[:3:2], (1, 1)) for each in inputs):
+        return None
+    return stack(build(*map(planes_of, inputs)), shape[0])
+
+
 def with_rank(value: Value, rank: int) -> Value:
     """`value` with the leading axes that broadcasting would give it."""
     return reshape(value, (1,) * (rank - len(value.shape)) + value.shape)
@@ -107,6 +139,8 @@ def elementwise(name: str, *inputs: Value) -> Value:
     shape = broadcast(*(each.shape for each in inputs))
     if len(shape) == 4 and any(map(is_nhwc, inputs)):
         return in_nchw(inputs, lambda *turned: elementwise(name, *turned))
+    if stacked := _in_planes(inputs, lambda *planes: elementwise(name, *planes)):
+        return stacked
     if name in ("add", "multiply", "maximum", "minimum") and inputs[0].array is not None:
         inputs = inputs[::-1]
     plain = Value(Elementwise(name), list(inputs), shape, inputs[0].dtype)
@@ -117,8 +151,14 @@ def elementwise(name: str, *inputs: Value) -> Value:
 def step(kind: str, data: Value, *params: float, operand: Value | None = None) -> Value:
     """An activation. A PReLU's `operand` broadcasts against `data`."""
     inputs = [data] if operand is None else [data, operand]
+
+    def moved(x: Value, slope: Value | None = None) -> Value:
+        return step(kind, x, *params, operand=slope)
+
     if is_nhwc(data):
-        return in_nchw(inputs, lambda x, slope=None: step(kind, x, *params, operand=slope))
+        return in_nchw(inputs, moved)
+    if is_stack(data) and (stacked := _in_planes(inputs, moved)):
+        return stacked
     if kind == "clip" and (inner := _step_of(data, "clip")):
         low, high = (min(max(bound, params[0]), params[1]) for bound in inner.params)
         inputs, params = [data.inputs[0]], (low, high)
@@ -151,6 +191,8 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         return constant(np.concatenate(arrays, axis))
     if any(map(is_nhwc, parts)):
         return in_nchw(parts, lambda *turned: concat(turned, TO_NHWC[axis]))
+    if axis == 1 and (stacked := _in_planes(parts, lambda *planes: concat(planes, 1))):
+        return stacked
     shape = list(parts[0].shape)
     shape[axis] = sum(each.shape[axis] for each in parts)
     return Value(Concat(axis), list(parts), tuple(shape), parts[0].dtype)

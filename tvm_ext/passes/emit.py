@@ -4,6 +4,7 @@ A value has a form for each layout that someone asks of it. It stays in float16 
 so, until a reader asks for another type.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from tvm_ext.kernels import epilogue, layouts, spectra
 from tvm_ext.kernels.half_storage import HALF
 from tvm_ext.kernels.layouts import BLOCKED, CHANNELS_LAST, PLAIN
 from tvm_ext.ops.padding import bordered
-from tvm_ext.passes import algebra, concat_in_place, graph, precision, propagation
+from tvm_ext.passes import algebra, concat_in_place, graph, planes, precision, propagation
 from tvm_ext.passes.graph import (
     Anchor,
     Concat,
@@ -29,6 +30,7 @@ from tvm_ext.passes.graph import (
     Opaque,
     Outer,
     Pad,
+    Planes,
     Quantize,
     Reshape,
     Result,
@@ -199,6 +201,9 @@ class Emitter:
                 return self._concat(value, axis, forms.made)
             case Pad(widths):
                 return self._pad(value.inputs[0], widths, forms.made)
+            case Planes() as spanned:
+                compute = functools.partial(planes.compute, spanned)
+                return self._emit_te(compute, "planes", self._stored(value.inputs[0], forms.made))
         raise AssertionError(value.op)
 
     def _layer(self, anchor: Anchor, inputs: list[Value]) -> relax.Expr:

@@ -117,6 +117,28 @@ class Pad:
     widths: tuple[tuple[int, int], ...]
 
 
+@dataclass(frozen=True)
+class Planes:
+    """Of images that are volumes' planes, those that each window in depth spans, as channels.
+
+    Within a group, the channels of one tap are adjacent. Planes outside a volume are zero.
+    """
+
+    #: The planes of a volume, and the windows on it.
+    depth: int
+    count: int
+    #: Where the first window starts, and the distance to the next.
+    first: int
+    stride: int
+    taps: int
+    step: int
+    groups: int
+
+    def moves_blocks(self, channels: int, lanes: int) -> bool:
+        """Whether each block of the result is one of the input's."""
+        return self.taps == 1 or channels // self.groups % lanes == 0
+
+
 class Grid(NamedTuple):
     """An integer of `dtype` stands for (integer - zero) * scale."""
 
@@ -140,7 +162,7 @@ class Dequantize:
 
 
 _Arithmetic = Anchor | Step | Elementwise | Quantize | Dequantize
-_Movement = Tuple | Result | Reshape | Transpose | Concat | Pad
+_Movement = Tuple | Result | Reshape | Transpose | Concat | Pad | Planes
 #: How a value is made. A `Step` is an activation; its inputs are the data and any operand.
 Op = Outer | Constant | Opaque | _Arithmetic | _Movement
 

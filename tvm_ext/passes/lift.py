@@ -117,6 +117,13 @@ class _Lifter:
         self.bind(relax.VarBinding(var, call))
         return var
 
+    def _applied(
+        self, operator: Callable[..., relax.Expr], tensors: Sequence[Value], *attributes: object
+    ) -> Value:
+        given = [relax.DataflowVar("raised", relax.TensorType(x.shape, x.dtype)) for x in tensors]
+        self.values.update(zip(given, tensors, strict=True))
+        return self._of(self._emit(operator(*given, *attributes)))
+
     def _evaluated(self, expr: relax.Expr, free: Sequence[relax.Var]) -> Value | None:
         """An operator of constants that NumPy has no rule for here, folded by TVM."""
         if not op_name(expr) or str(getattr(expr.ty, "dtype", "")) not in DTYPES:
@@ -156,9 +163,9 @@ class _Lifter:
         if declared := self._declared(expr):
             return declared
         if name == "nn.conv3d":
+            data, weight = map(self._of, expr.args)
             with self.anchors.named(planes.STEM):
-                flat = planes.as_conv2d(expr, self._emit)
-            return None if flat is None else self._of(flat)
+                return planes.as_conv2d(expr, data, weight, self._applied)
         if name == "concat":
             parts = self._of(expr.args[0])
             known = parts.op == Tuple() and all(each.shape for each in parts.inputs)

@@ -18,6 +18,7 @@ from tvm_ext.passes.graph import (
     Dequantize,
     Elementwise,
     Pad,
+    Planes,
     Quantize,
     Result,
     Transpose,
@@ -72,6 +73,9 @@ def forms(
                 return Forms(BLOCKED, [BLOCKED] * len(inputs))
         case Pad(widths) if made(inputs[0]) == BLOCKED and not widths[1][0]:
             return Forms(BLOCKED, [BLOCKED])
+        case Planes() as planes if planes.moves_blocks(inputs[0].shape[1], lanes):
+            if made(inputs[0]) == BLOCKED:
+                return Forms(BLOCKED, [BLOCKED])
         case Concat() | Pad() if CHANNELS_LAST in map(made, inputs):
             return Forms(CHANNELS_LAST, [CHANNELS_LAST] * len(inputs))
     return Forms(PLAIN, [PLAIN] * len(inputs))

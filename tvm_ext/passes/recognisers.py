@@ -49,6 +49,8 @@ def noted(anchors: Anchors, workload: Workload, tensors: Sequence[Value]) -> Val
 def _relu(anchors: Anchors, call: relax.Call, data: Value) -> Value:
     if algebra.is_nhwc(data):
         return algebra.in_nchw([data], lambda x: _relu(anchors, call, x))
+    if algebra.is_stack(data):
+        return algebra.stack(_relu(anchors, call, algebra.planes_of(data)), data.shape[0])
     return anchors.layer(Relu(data.shape), data)
 
 
