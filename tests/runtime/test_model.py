@@ -41,6 +41,24 @@ def test_outputs_survive_the_next_run(model):
     np.testing.assert_array_equal(first, kept)
 
 
+def test_a_large_output_is_used_again_only_once_no_view_of_it_is_left():
+    row = np.arange(4096, dtype="float32")
+    model = tvm_ext.compile(module(lambda x, y: x + y, x=(2048, 1), y=row.shape))
+
+    def run(number):
+        return model.run(np.full((2048, 1), number, "float32"), row)[0]
+
+    first = run(1)
+    address, view = first.ctypes.data, first[5:].T[:, 0]
+    del first
+    second = run(2)
+    np.testing.assert_array_equal([view, second[0]], [row + 1, row + 2])
+    del view
+    third = run(3)
+    assert third.ctypes.data == address and third.flags.writeable
+    np.testing.assert_array_equal([second[-1], third[-1]], [row + 2, row + 3])
+
+
 @pytest.mark.parametrize(
     ("args", "kwargs", "message"),
     [

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import itertools
 import math
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -25,6 +27,8 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 _Planner = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2)
 #: How far an error looks for a size that would do.
 _NEAR = 1024
+#: From about this size on, glibc maps each block anew, and clearing its pages can outlast a layer.
+_NEVER_REUSED = 31 * 2**20
 _BACKEND = ("AllocWorkspace", "FreeWorkspace", "ParallelLaunch", "ParallelBarrier")
 
 
@@ -37,6 +41,32 @@ def aligned(size: int) -> tuple[np.ndarray, int]:
     address = ctypes.addressof(ctypes.c_char.from_buffer(room.data))
     skipped = -address % ALIGNMENT
     return room[skipped : skipped + size], address + skipped
+
+
+class _Results:
+    """The memory for one output. A large one's is used again, once the caller has let go of it."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self._dtype = dtype
+        self._spare: deque[tuple[np.ndarray, int]] = deque(maxlen=1)
+
+    def take(self, shape: Sequence[int]) -> tuple[np.ndarray, int]:
+        """An array, and its address."""
+        size = math.prod(shape) * self._dtype.itemsize
+        if size < _NEVER_REUSED:
+            room, address = aligned(size)
+            return np.ndarray(shape, self._dtype, room), address
+        try:
+            room, address = self._spare.pop()
+        except IndexError:
+            room, address = aligned(size)
+        if len(room) < size:
+            del room
+            room, address = aligned(size)
+        # Every view of the array holds this, whereas NumPy would look through an array of its own.
+        lent = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(lent, self._spare.append, (room, address)).atexit = False
+        return np.ndarray(shape, self._dtype, memoryview(lent)), address
 
 
 class _Plan(NamedTuple):
@@ -100,7 +130,7 @@ class Calls:
             OpenPlans(library, signature) if signature.sizes else _fixed_plan(library, signature)
         )
         self._weights = library.address(WEIGHTS) if weights is None else weights.ctypes.data
-        self._dtypes = [port.numpy_dtype for port in signature.outputs]
+        self._results = [_Results(port.numpy_dtype) for port in signature.outputs]
         self._addresses = ctypes.c_void_p * (len(signature.inputs) + len(signature.outputs))
         self._arenas: list[tuple[np.ndarray, int]] = []
         #: A burst of callers leaves no more arenas behind than this.
@@ -110,9 +140,9 @@ class Calls:
         inputs = [each if each.flags.aligned else each.copy() for each in inputs]
         addresses, outputs = [each.ctypes.data for each in inputs], []
         plan = self._planned(inputs)
-        for shape, dtype in zip(plan.shapes, self._dtypes, strict=True):
-            room, address = aligned(math.prod(shape) * dtype.itemsize)
-            outputs.append(np.ndarray(shape, dtype, room))
+        for shape, results in zip(plan.shapes, self._results, strict=True):
+            output, address = results.take(shape)
+            outputs.append(output)
             addresses.append(address)
         try:
             arena = self._arenas.pop()
