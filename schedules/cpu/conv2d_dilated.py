@@ -1,7 +1,7 @@
 """A dilated convolution as Winograd's, on the images that every d-th pixel makes.
 
-Those images are a batch, which the transform reads in place. The stage "merged" interleaves their
-results, and applies the epilogue.
+Those images lie side by side in a mosaic, so that small ones share tiles and patches. The transform
+reads it in place. The stage "merged" interleaves their results, and applies the epilogue.
 """
 
 import math
@@ -26,10 +26,31 @@ VERSION = 1
 _SCATTERED = 1.15
 
 
+def _pitch(conv: Conv2D, axis: int) -> int:
+    """From one image of the mosaic to the next. Neighbours share a border if it is all zeros."""
+    step, before = conv.dilation[axis], conv.padding[axis]
+    length = tiles.ceil_div(conv.out_shape[2 + axis], step) + conv.kernel[axis] - 1
+    shares = before >= step and (length - 1) * step >= before + conv.shape[2 + axis]
+    return length - shares
+
+
+def _in_mosaic(conv: Conv2D, axis: int, at: Expr) -> Expr:
+    """Where a row (axis 0) or a column (axis 1) of the output lies."""
+    return at % conv.dilation[axis] * _pitch(conv, axis) + at // conv.dilation[axis]
+
+
+def _in_input(conv: Conv2D, axis: int, at: Expr) -> Expr:
+    """Where one of the mosaic's lies in the padded input."""
+    pitch, step = _pitch(conv, axis), conv.dilation[axis]
+    return at % pitch * step + at // pitch % step
+
+
 def _undilated(conv: Conv2D) -> Conv2D:
-    axes = zip(conv.out_shape[2:], conv.dilation, conv.kernel, strict=True)
-    sides = (tiles.ceil_div(size, step) + taps - 1 for size, step, taps in axes)
-    shape = (conv.shape[0] * math.prod(conv.dilation), conv.in_channels, *sides)
+    sides = (
+        max(_in_mosaic(conv, axis, at) for at in range(size)[-conv.dilation[axis] :]) + taps
+        for axis, (size, taps) in enumerate(zip(conv.out_shape[2:], conv.kernel, strict=True))
+    )
+    shape = (*conv.shape[:2], *sides)
     return replace(conv, shape=shape, dilation=(1, 1), padding=(0, 0, 0, 0), epilogue=())
 
 
@@ -56,19 +77,17 @@ class Dilated:
         self, cfg: Config, conv: Conv2D, data: te.Tensor, weight: te.Tensor, *operands: te.Tensor
     ) -> te.Tensor:
         """The stage "sampled", Winograd's, and "merged"."""
-        batch, (down, across), lanes = _undilated(conv), conv.dilation, cfg.hardware.lanes
+        mosaic, lanes = _undilated(conv), cfg.hardware.lanes
 
-        def sample(number: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
-            image = number // (down * across)
-            at = row * down + number // across % down, col * across + number % across
+        def sample(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
+            at = _in_input(conv, 0, row), _in_input(conv, 1, col)
             return padding.bordered(conv, *at, lambda y, x: data[image, block, y, x, lane])
 
-        sampled = te.compute(physical_shape(batch.shape, BLOCKED, lanes), sample, "sampled")
-        sums = self.inner.compute(cfg, batch, sampled, weight)
+        sampled = te.compute(physical_shape(mosaic.shape, BLOCKED, lanes), sample, "sampled")
+        sums = self.inner.compute(cfg, mosaic, sampled, weight)
 
         def merge(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
-            number = (image * down + row % down) * across + col % across
-            value = sums[number, block, row // down, col // across, lane]
+            value = sums[image, block, _in_mosaic(conv, 0, row), _in_mosaic(conv, 1, col), lane]
             at = (image, block, row, col, lane)
             return epilogue.apply(conv.epilogue, value, operands, at, block * lanes + lane)
 
