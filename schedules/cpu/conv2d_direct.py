@@ -13,7 +13,7 @@ from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.lowering import hints
-from tvm_ext.schedules.cpu import loops, padding, tiles
+from tvm_ext.schedules.cpu import idle_taps, loops, padding, tiles
 from tvm_ext.schedules.cpu.direct_tiling import DirectTiling, choose, out_blocks
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
@@ -73,7 +73,9 @@ def compute_for(
     """The stages "padded", "conv" (the sums) and `name` (the epilogue)."""
     batch, _, height, width = conv.out_shape
     lanes, tile = cpu.lanes, tiling.tile
-    source, start = padding.padded(conv, data), tiles.Start.of(conv.epilogue, operands)
+    border = idle_taps.bordering(cpu, conv, tile.pixels)
+    top, left = (conv.padding[axis] - border.padding[axis] for axis in (0, 1))
+    source, start = padding.padded(border, data), tiles.Start.of(conv.epilogue, operands)
     panels, chunks, *_, chunk_size, _, _ = map(int, weight.shape)
     chunk = te.reduce_axis((0, chunks), "chunk")
     tap_y = te.reduce_axis((0, conv.kernel[0]), "tap_y")
@@ -87,16 +89,18 @@ def compute_for(
         first = chunk * chunk_size
         if conv.groups > 1:
             first += panel // (panels // conv.groups) * conv.weight_shape[1]
-        y = row * conv.strides[0] + tap_y * conv.dilation[0]
-        x = (col if is_endless else te.min(col, width - 1)) * conv.strides[
-            1
-        ] + tap_x * conv.dilation[1]
+        y = row * conv.strides[0] + tap_y * conv.dilation[0] - top
+        pixel = col if is_endless else te.min(col, width - 1)
+        x = pixel * conv.strides[1] + tap_x * conv.dilation[1] - left
         if len(data.shape) == 4:
             value = source[image, first, y, x]
         else:
             value = source[image, first // lanes, y, x, first % lanes + within]
         factor = weight[panel, chunk, tap_y, tap_x, within, block % tile.blocks, lane]
-        return start.sum(value * factor, [chunk, tap_y, tap_x, within], block, lane, lanes)
+        term = idle_taps.left_out(
+            cpu, conv, tile.pixels, value * factor, (row, col), (tap_y, tap_x)
+        )
+        return start.sum(term, [chunk, tap_y, tap_x, within], block, lane, lanes)
 
     # Unused sums vanish from registers, but not from memory.
     columns = width if tiling.slabs > 1 else loops.whole_tiles(width, tile.pixels)
@@ -145,10 +149,11 @@ def finish_row(sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, col: LoopRV, name: s
     sums = sch.get_sblock(tiles.sums_of(name))
     *_, block, _, pixel, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
     hints.peel_tail(sch, col, conv.out_shape[3], loops.extent(sch, pixel))
+    skips = idle_taps.schedule(sch, cpu, conv, loops.extent(sch, pixel), (tap_y, tap_x))
     shares_pixels = conv.strides[1] < conv.window[1]
     if loops.extent(sch, within) >= 4:
         reduction = [chunk, tap_y, tap_x, within]
-    elif not shares_pixels and loops.extent(sch, within) == 1:
+    elif not shares_pixels and not skips and loops.extent(sch, within) == 1:
         reduction = [within, chunk, tap_y, tap_x]
     else:
         # Were the row of taps innermost, LLVM would keep the pixels that they share, and spill.
@@ -179,15 +184,16 @@ def schedule_for(
         band, row = sch.split(row, [None, tiling.band_rows])
     sch.reorder(part, image, band, panel, row, block)
     task = loops.spread(sch, [part, image, band], loops.planned_work(conv.flops) / 2 / cpu.lanes)
+    border = idle_taps.bordering(cpu, conv, tiling.tile.pixels)
     if tiling.slabs > 1:
         sch.reorder(block, row)
         sch.vectorize(sch.get_loops(name)[-1])
         loops.place(sch, tiles.sums_of(name), panel)
-        padding.schedule(sch, conv, task)
-        piece, step = _sum_in_slabs(sch, cpu, tiling, tiles.sums_of(name))
+        padding.schedule(sch, border, task)
+        piece, step = _sum_in_slabs(sch, cpu, conv, tiling, tiles.sums_of(name))
     else:
         col = split_row(sch, tiling.tile, name, block, row)
-        padding.schedule(sch, conv, task)
+        padding.schedule(sch, border, task)
         if copy:
             sch.vectorize(loops.place(sch, copy, task)[-1])
         look_ahead(sch, cpu, conv, name)
@@ -197,7 +203,7 @@ def schedule_for(
 
 
 def _sum_in_slabs(
-    sch: s_tir.Schedule, cpu: Cpu, tiling: DirectTiling, sums: str
+    sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, tiling: DirectTiling, sums: str
 ) -> tuple[LoopRV, LoopRV]:
     """Run each slab of a panel over the whole band. Returns the slabs' loop and the inner loop."""
     *_, block, row, col, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
@@ -206,6 +212,7 @@ def _sum_in_slabs(
     col, pixel = sch.split(col, [None, tiling.tile.pixels])
     tile, reduction = (pixel, block, lane), [chunk, tap_y, tap_x, within]
     sch.reorder(slab, row, col, *tile, *reduction)
+    idle_taps.schedule(sch, cpu, conv, tiling.tile.pixels, (tap_y, tap_x))
     step = tiles.schedule_tile(
         sch, microkernel(cpu), sch.get_sblock(sums), tile, reduction, start=slab
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels.config import Config
-from tvm_ext.schedules.cpu import loops, padding, planning, tiles
+from tvm_ext.schedules.cpu import idle_taps, loops, padding, planning, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
@@ -49,10 +49,12 @@ def tiles_for(cpu: Cpu, conv: Conv2D, pixels: int) -> tuple[Tile, ...]:
     return found or tiles.candidates(microkernel(cpu), pixels, 1)
 
 
-def _band_bytes(conv: Conv2D, tiling: DirectTiling) -> float:
+def _band_bytes(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
+    border = idle_taps.bordering(cpu, conv, tiling.tile.pixels)
     rows_read = (tiling.band_rows - 1) * conv.strides[0] + conv.window[0]
+    rows_read = min(rows_read, padding.span(border, 0))
     channels_read = conv.in_channels / min(conv.groups, tiling.parts)
-    return rows_read * padding.span(conv, 1) * channels_read * FLOAT_BYTES
+    return rows_read * padding.span(border, 1) * channels_read * FLOAT_BYTES
 
 
 def _slab_counts(cpu: Cpu, conv: Conv2D) -> list[int]:
@@ -64,10 +66,14 @@ def _slab_counts(cpu: Cpu, conv: Conv2D) -> list[int]:
 def _slabs(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> int:
     """If a long panel and its band crowd each other out of L2, enough for L1 to hold one."""
     panel_bytes = math.prod(conv.weight_shape[1:]) * tiling.tile.blocks * cpu.vector_bytes
-    crowded = panel_bytes > cpu.l2 / 4 and panel_bytes + _band_bytes(conv, tiling) > cpu.l2 * 0.75
+    crowded = (
+        panel_bytes > cpu.l2 / 4 and panel_bytes + _band_bytes(cpu, conv, tiling) > cpu.l2 * 0.75
+    )
     if not crowded or _slab_counts(cpu, conv) == [1]:
         return 1
     chunks = conv.in_channels // cpu.lanes
+    if conv.dilation[1] > tiling.tile.pixels:
+        return chunks  # Each tap is then a stream of its own, and one chunk's fill the prefetcher.
     return chunks // tiles.largest_divisor(chunks, chunks * cpu.l1 / panel_bytes)
 
 
@@ -78,11 +84,12 @@ def cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
     panels = ceil_div(out_blocks(cpu, conv), tiling.tile.blocks) // tiling.parts
     blocks = panels * tiling.tile.blocks
     waves = loops.waves(batch * ceil_div(height, tiling.band_rows) * tiling.parts, cpu)
+    steps = depth * math.prod(idle_taps.summed(cpu, conv, tiling.tile.pixels))
     arithmetic = (
-        tiling.band_rows * depth * tiles.row_cost(microkernel(cpu), tiling.tile, width, blocks)
+        tiling.band_rows * steps * tiles.row_cost(microkernel(cpu), tiling.tile, width, blocks)
     )
 
-    band_bytes, far = _band_bytes(conv, tiling), tiles.far_cost(cpu)
+    band_bytes, far = _band_bytes(cpu, conv, tiling), tiles.far_cost(cpu)
     band = band_bytes / cpu.vector_bytes
     # Each panel reads the band again, as does the first from a padded copy. The larger the band,
     # the more of it has left L2 by then.

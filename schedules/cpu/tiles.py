@@ -157,7 +157,8 @@ def schedule_tile(
         if micro.load_pixels:
             micro.load_pixels(sch, block, rolled, steps)
         long = [loop for loop in outer if int(sch.get(loop).extent) > 1]
-        if micro.chunks > 1 and long and int(sch.get(long[-1]).extent) % micro.chunks == 0:
+        is_free = long and not sch.get(long[-1]).annotations
+        if micro.chunks > 1 and is_free and int(sch.get(long[-1]).extent) % micro.chunks == 0:
             sch.unroll(sch.split(long[-1], [None, micro.chunks])[1])
     return rolled
 

@@ -8,7 +8,9 @@ from support import kernels, sweep
 from support.kernels import Case
 
 import tvm_ext
-from tvm_ext.schedules.cpu import padding
+from tvm_ext import targets
+from tvm_ext.kernels import registry
+from tvm_ext.schedules.cpu import idle_taps, padding
 from tvm_ext.workloads import Conv2D
 
 
@@ -56,3 +58,16 @@ def test_the_templates_that_build_on_it(conv):
     for implementation, _ in sweep.variants(conv, target):
         case = Case(implementation, conv, target)
         case.check(case.run())
+
+
+@pytest.mark.parametrize("knobs", [{"slabs": 1}, {"slabs": 2, "band_rows": 1}], ids=str)
+@pytest.mark.parametrize("strides", [(1, 1), (2, 3)], ids=str)
+def test_rows_and_tiles_skip_their_taps_beside_the_image(strides, knobs):
+    conv = Conv2D((1, 64, 13, 40), 16, (3, 3), strides, (9, 30, 9, 30), (9, 30))
+    target = tvm_ext.target("host")
+    direct = next(x for x in registry.implementations(conv, target) if x.name == "conv2d.direct")
+    case = Case(direct, conv, target, knobs=knobs | {"tile": [3, 1]})
+    case.check(case.run())
+    cpu = targets.hardware(target)
+    assert max(idle_taps.summed(cpu, conv, 3)) < 0.6
+    assert idle_taps.bordering(cpu, conv, 3).padding == (0, 2 * strides[1]) * 2

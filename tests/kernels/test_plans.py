@@ -79,3 +79,22 @@ def test_the_tuner_guesses_the_plan_for_the_true_caches(factor):
     wrong = task(replace(AVX2, l1=int(AVX2.l1 * factor), l2=int(AVX2.l2 * factor)))
     assert wrong.config_space.get(wrong.config_space.default) != right.get(right.default)
     assert right.get(right.default) in wrong.guesses()
+
+
+@pytest.mark.parametrize(
+    "conv",
+    [
+        three_by_three(19, 57),
+        three_by_three(16, 59, groups=2),
+        three_by_three(21, 53, strides=(2, 2)),
+        Conv2D((2, 17, 49, 31), 9, (7, 1), padding=(3, 0, 2, 0)),
+    ],
+    ids=str,
+)
+def test_winograd_fetches_the_next_patch_of_a_large_input(conv):
+    cpu = replace(targets.cpu(tvm_ext.target("host")), lanes=8, registers=16, l2=32 * KIB)
+    target = tvm_ext.target(cpu)
+    *_, last = (it for it in registry.implementations(conv, target) if "winograd" in it.name)
+    case = Case(last, conv, target, knobs={"patch": [1, 2], "prefetch": False})
+    assert "prefetch" in case.func.script()
+    case.check(case.run())

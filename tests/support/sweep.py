@@ -138,6 +138,16 @@ def dilated(rng, lanes):
     return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
 
 
+def mostly_border(rng, lanes):
+    """A window that spans the image, as in DeepLab's head."""
+    dilation, kernel = _pair(rng, 1, 3, 7, 12), _pair(rng, 1, 3, 3, 3, 3, 5)
+    sides = [taps // 2 * step for taps, step in zip(kernel, dilation, strict=True)] * 2
+    sides[rng.randrange(4)] += rng.choice([0, 0, 1, 5])
+    fields = {"kernel": kernel, "dilation": dilation, "padding": tuple(sides)}
+    fields["strides"] = rng.choice([(1, 1), (1, 1), (2, 1), (1, 2), (3, 3)])
+    return _conv(rng, rng.choice([3, _channels(rng, lanes)]), _channels(rng, lanes), **fields)
+
+
 def whole_groups(rng, lanes):
     groups, (inputs, outputs) = rng.randint(2, 5), _pair(rng, lanes, 2 * lanes, 3 * lanes)
     fields = {"kernel": (3, 3), "strides": rng.choice([(1, 1), (1, 1), (2, 2)]), "dilation": (1, 1)}
@@ -331,7 +341,7 @@ KINDS = [
     *(transposed, transposed_grouped, dense, relu, softmax, softmax_rows, pool, resize),
 ]
 CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS, ragged_groups]
-CPU_KINDS += [lopsided, halving, stem, short_stem, whole_groups, dilated]
+CPU_KINDS += [lopsided, halving, stem, short_stem, whole_groups, dilated, mostly_border]
 
 
 def draw(kind, lanes, seed):
