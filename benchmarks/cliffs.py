@@ -5,6 +5,7 @@ in the contestant's layout already, as they would be within a model. oneDNN is c
 our route, which gives it plain NCHW where the channels fill no whole vectors. It needs timm.
 
 Then come a few 3-D layers, beside ONNX Runtime alone. Each is a whole model, with our copies.
+It is also timed without the last, of the result into NCDHW, which a network makes only at its end.
 """
 
 import argparse
@@ -56,18 +57,23 @@ def model(
 def our_kernel(
     proto: onnx.ModelProto, x: np.ndarray, libs: list[str], threads: int
 ) -> tuple[turns.Ready, np.ndarray]:
-    """The convolution's call, caught as the model runs; and the model's output."""
+    """The convolution's calls, caught as the model runs; and the model's output.
+
+    Those of a 3-D one include the copies of its input.
+    """
     plan = api.schedule(api.prepare(proto), tvm_ext.target("host", threads=threads, libs=libs))
-    (wanted,) = (layer.row(it)["function"] for it in plan.layers if isinstance(it.workload, Conv2D))
-    machine, calls = relax.VirtualMachine(plan.executable(), tvm.cpu()), {}
+    last = max(at for at, it in enumerate(plan.layers) if isinstance(it.workload, Conv2D))
+    wanted = [layer.row(it)["function"] for it in plan.layers[last * (x.ndim == 4) : last + 1]]
+    machine, calls = relax.VirtualMachine(plan.executable(), tvm.cpu()), []
 
     def catch(function: Function, name: str, before: bool, result: object, *args: object) -> int:
-        calls[name] = functools.partial(function, *args)
+        if before and name in wanted:
+            calls.append(functools.partial(function, *args))
         return relax.VMInstrumentReturnKind.NO_OP
 
     machine.set_instrument(catch)
     out = machine["main"](tvm.runtime.tensor(x)).numpy()
-    return turns.Ready(lambda kept=machine, call=calls[wanted]: call()), out
+    return turns.Ready(lambda kept=machine: [call() for call in calls]), out
 
 
 def onnxruntime_kernel(
@@ -132,17 +138,22 @@ def volume(number: int, contestant: str, threads: int) -> turns.Ready:
     peer = onnxruntime.InferenceSession(proto.SerializeToString(), settings)
     if contestant == "onnxruntime":
         return turns.Ready(lambda: peer.run(None, {"x": x}))
-    ours = tvm_ext.compile(proto)
-    turns.check(str(shape), ours.run(x)[0], peer.run(None, {"x": x})[0], tolerances.WINOGRAD)
-    return turns.Ready(lambda: ours.run(x))
+    if contestant == "within":
+        ready, out = our_kernel(proto, x, [], threads)
+    else:
+        ours = tvm_ext.compile(proto)
+        ready, out = turns.Ready(lambda: ours.run(x)), ours.run(x)[0]
+    turns.check(str(shape), out, peer.run(None, {"x": x})[0], tolerances.WINOGRAD)
+    return ready
 
 
-def volumes(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
-    names = ("onnxruntime", "tvm_ext")
+def volumes(args: argparse.Namespace) -> Iterator[tuple[str, ...]]:
+    names = ("onnxruntime", "alone", "within")
     for number, each in enumerate(real_layers.VOLUMES):
         set_ups = {name: functools.partial(volume, number, name, args.threads) for name in names}
         with turns.field(set_ups) as field:
-            yield str(each), f"{ratios.of(*field.rounds(names, args.rounds).values()).median:.2f}"
+            peer, *ours = field.rounds(names, args.rounds).values()
+            yield str(each), *(f"{ratios.of(peer, times).median:.2f}" for times in ours)
 
 
 def entered(
@@ -199,7 +210,8 @@ def main() -> None:
         f"{statistics.geometric_mean(speeds):.2f}, {sum(it >= 1 for it in speeds)} at least level, "
         f"{sum(it < 0.8 for it in speeds)} under 0.8."
     )
-    print("\n".join(aligned([("3-D layer", "beside ONNX Runtime"), *volumes(args)])))
+    heading = ("3-D layer", "beside ONNX Runtime", "without the last copy")
+    print("\n".join(aligned([heading, *volumes(args)])))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ BACKBONES = [
     ("resnet18", (3, 32, 32), 32),
     ("mobilenetv1_100", (1, 96, 96), 32),
 ]
+#: DeepLabV3's head, which timm lacks: the channels and the side of its input, and its dilations.
+HEADS = [(2048, 33, (6, 12, 18)), (2048, 65, (12, 24, 36)), (320, 33, (6, 12, 18))]
 #: From 3-D ResNet-18, R(2+1)D, X3D and a 3-D U-Net: the input, the output channels, the kernel,
 #: the strides and the groups.
 VOLUMES = [
@@ -45,6 +47,7 @@ VOLUMES = [
 _LEAST_FLOPS = 10**6
 #: Above this, a layer is a classifier's dense one, written as a convolution.
 _MOST_WEIGHTS = 2**24
+_STEPS = (Step("bias"), Step("relu"))
 
 
 def _traced(name: str, image: tuple[int, ...] = (), stride: int = 32) -> list[Conv2D]:
@@ -61,8 +64,8 @@ def _traced(name: str, image: tuple[int, ...] = (), stride: int = 32) -> list[Co
         if sides == "same":
             sides = [k // 2 * d for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
         window = (layer.kernel_size, layer.stride, (*sides, *sides), layer.dilation)
-        shape, steps = tuple(inputs[0].shape), (Step("bias"), Step("relu"))
-        found.append(Conv2D(shape, layer.out_channels, *window, layer.groups, epilogue=steps))
+        shape = tuple(inputs[0].shape)
+        found.append(Conv2D(shape, layer.out_channels, *window, layer.groups, epilogue=_STEPS))
 
     for layer in model.modules():
         if isinstance(layer, torch.nn.Conv2d):
@@ -80,6 +83,10 @@ def _kind(conv: Conv2D) -> tuple[object, ...]:
 def drawn(count: int, seed: int) -> dict[Conv2D, str]:
     """Layers, each with an architecture that has it. The kinds take turns, so rare ones appear."""
     sources = {conv: args[0] for args in [*BACKBONES, *zip(CLASSIFIERS)] for conv in _traced(*args)}
+    for channels, side, rates in HEADS:
+        for rate in rates:
+            window = (3, 3), (1, 1), (rate,) * 4, (rate, rate)
+            sources[Conv2D((1, channels, side, side), 256, *window, epilogue=_STEPS)] = "deeplabv3"
     layers = [
         conv
         for conv in sources
