@@ -26,32 +26,39 @@ VERSION = 1
 _SCATTERED = 1.15
 
 
+def _images(conv: Conv2D, axis: int) -> int:
+    """How many of them the outputs read along an axis. A stride passes over the others."""
+    return conv.dilation[axis] // conv.strides[axis]
+
+
 def _pitch(conv: Conv2D, axis: int) -> int:
     """From one image of the mosaic to the next. Neighbours share a border if it is all zeros."""
     step, before = conv.dilation[axis], conv.padding[axis]
-    length = tiles.ceil_div(conv.out_shape[2 + axis], step) + conv.kernel[axis] - 1
+    length = tiles.ceil_div(conv.out_shape[2 + axis], _images(conv, axis)) + conv.kernel[axis] - 1
     shares = before >= step and (length - 1) * step >= before + conv.shape[2 + axis]
     return length - shares
 
 
 def _in_mosaic(conv: Conv2D, axis: int, at: Expr) -> Expr:
     """Where a row (axis 0) or a column (axis 1) of the output lies."""
-    return at % conv.dilation[axis] * _pitch(conv, axis) + at // conv.dilation[axis]
+    return at % _images(conv, axis) * _pitch(conv, axis) + at // _images(conv, axis)
 
 
 def _in_input(conv: Conv2D, axis: int, at: Expr) -> Expr:
     """Where one of the mosaic's lies in the padded input."""
-    pitch, step = _pitch(conv, axis), conv.dilation[axis]
-    return at % pitch * step + at // pitch % step
+    pitch, images = _pitch(conv, axis), _images(conv, axis)
+    return at % pitch * conv.dilation[axis] + at // pitch % images * conv.strides[axis]
 
 
 def _undilated(conv: Conv2D) -> Conv2D:
     sides = (
-        max(_in_mosaic(conv, axis, at) for at in range(size)[-conv.dilation[axis] :]) + taps
+        max(_in_mosaic(conv, axis, at) for at in range(size)[-_images(conv, axis) :]) + taps
         for axis, (size, taps) in enumerate(zip(conv.out_shape[2:], conv.kernel, strict=True))
     )
     shape = (*conv.shape[:2], *sides)
-    return replace(conv, shape=shape, dilation=(1, 1), padding=(0, 0, 0, 0), epilogue=())
+    return replace(
+        conv, shape=shape, strides=(1, 1), dilation=(1, 1), padding=(0, 0, 0, 0), epilogue=()
+    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,8 @@ class Dilated:
     inner: Winograd
 
     def applies(self, cpu: Cpu, conv: Conv2D) -> bool:
-        if conv.dilation == (1, 1) or conv.strides != (1, 1) or is_open(conv):
+        is_uneven = any(np.remainder(conv.dilation, conv.strides))
+        if conv.dilation == (1, 1) or is_uneven or is_open(conv):
             return False
         return self.inner.applies(cpu, _undilated(conv))
 
