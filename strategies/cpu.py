@@ -1,5 +1,8 @@
 """The CPU strategies of softmax, relu, resize, pooling and dense, and the generic schedule."""
 
+import functools
+from dataclasses import replace
+
 from tvm.target import Target
 
 from tvm_ext import targets
@@ -14,15 +17,18 @@ from tvm_ext.kernels.registry import (
 from tvm_ext.schedules.cpu import (
     dense,
     generic,
+    paired,
+    paired_tiling,
     pool2d,
     relu,
     resize,
     softmax_columns,
     softmax_rows,
+    written,
 )
 from tvm_ext.strategies.half_storage import also_in_halves
 from tvm_ext.support.sizes import is_open
-from tvm_ext.workloads import Dense, Pool2D, Relu, Resize, Softmax
+from tvm_ext.workloads import Conv2D, Dense, Pool2D, Relu, Resize, Softmax
 from tvm_ext.workloads.epilogue import ALL_STEPS
 
 register_fallback("llvm", Fallback(generic.is_schedulable, generic.schedule))
@@ -90,4 +96,23 @@ def dense_strategy(workload: Dense, target: Target) -> OpStrategy | None:
     strategy.add_implementation(
         dense.compute, dense.schedule, "dense.packed", 10, pack=dense.pack, fuses=ALL_STEPS
     )
+    offer_paired(strategy, workload, target)
     return strategy
+
+
+def offer_paired(strategy: OpStrategy, layer: Conv2D | Dense, target: Target) -> None:
+    """Add Winograd's inner product where it applies. Like his convolution, it loses an infinity.
+
+    Where it should beat the best so far, it takes that one's plevel, so as to displace
+    nobody else's.
+    """
+    cpu = targets.hardware(target)
+    if not targets.allows_winograd(target) or not paired_tiling.applies(cpu, layer):
+        return
+    offered, plevel = strategy.implementations, 5
+    plain = max(offered, key=lambda each: each.plevel)
+    if paired_tiling.is_faster(cpu, layer):
+        plevel = plain.plevel
+        offered[offered.index(plain)] = replace(plain, plevel=plevel - 1)
+    add = functools.partial(strategy.add_implementation, layout=plain.layout, fuses=ALL_STEPS)
+    add(paired.compute, written.schedule, f"{layer.op}.paired", plevel, pack=paired.pack)

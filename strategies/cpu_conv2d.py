@@ -20,6 +20,7 @@ from tvm_ext.schedules.cpu.conv2d_phases import ByPhases
 from tvm_ext.schedules.cpu.conv2d_winograd import Winograd
 from tvm_ext.schedules.winograd import Strided, Transform
 from tvm_ext.strategies import tolerances
+from tvm_ext.strategies.cpu import offer_paired
 from tvm_ext.strategies.half_storage import also_in_halves
 from tvm_ext.workloads import Chain, Conv2D, GatedConv2D
 from tvm_ext.workloads.epilogue import ALL_STEPS
@@ -66,15 +67,24 @@ def conv2d(conv: Conv2D, target: Target) -> OpStrategy:
         add(depthwise.compute, depthwise.schedule, "conv2d.depthwise", 16, pack=depthwise.pack)
     elif conv.groups > 1:
         add(depthwise.compute, depthwise.schedule, "conv2d.grouped", 9, pack=depthwise.pack)
+    in_place = pointwise.applies(cpu, conv) and pointwise.is_better_in_place(cpu, conv)
     if direct.applies(cpu, conv):
-        add(direct.compute, direct.schedule, "conv2d.direct", 10, pack=direct.pack)
+        add(
+            direct.compute,
+            direct.schedule,
+            "conv2d.direct",
+            15 if in_place else 10,
+            pack=direct.pack,
+        )
     if widened.applies(cpu, conv):
         plevel = 10 if widened.beats_gathering(cpu, conv) else 5
         add(widened.compute, widened.schedule, "conv2d.widened", plevel, pack=widened.pack)
     if pointwise.applies(cpu, conv):
         # Blocking a whole image would take longer than reading the pixels that a stride leaves.
         plevel = 12 if conv.in_channels <= _IMAGE_CHANNELS and conv.strides != (1, 1) else 15
+        plevel = 10 if in_place else plevel
         add(pointwise.compute, pointwise.schedule, "conv2d.pointwise", plevel, pack=pointwise.pack)
+        offer_paired(strategy, conv, target)
     if conv.in_channels <= _IMAGE_CHANNELS and conv.groups == 1:
         first = functools.partial(add, layout=PLAIN, out_layout=BLOCKED)
         first(
@@ -124,6 +134,7 @@ def gated_conv2d(conv: GatedConv2D, target: Target) -> OpStrategy | None:
     strategy = OpStrategy()
     add = functools.partial(strategy.add_implementation, layout=BLOCKED, fuses=ALL_STEPS)
     add(pointwise.compute, pointwise.schedule, "gated_conv2d.pointwise", 10, pack=pointwise.pack)
+    offer_paired(strategy, conv, target)
     return strategy
 
 

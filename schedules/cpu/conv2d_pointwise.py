@@ -15,6 +15,7 @@ from tvm.tirx import Expr
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import layouts
 from tvm_ext.kernels.config import Config
+from tvm_ext.kernels.lowering.hints import LINE_BYTES
 from tvm_ext.schedules.cpu import conv2d_direct as direct
 from tvm_ext.schedules.cpu import direct_tiling, loops, tiles
 from tvm_ext.schedules.cpu.direct_tiling import DirectTiling
@@ -26,11 +27,22 @@ from tvm_ext.workloads import Conv2D, GatedConv2D
 VERSION = 1
 
 _BANDS_PER_CORE = 8
+#: In a shorter row, the last tile is too large a part.
+_LEAST_ROW = 12
 
 
 def applies(cpu: Cpu, conv: Conv2D) -> bool:
     """Whether each output pixel reads just one pixel of the input."""
     return conv.kernel == (1, 1) and not any(conv.padding) and direct.applies(cpu, conv)
+
+
+def is_better_in_place(cpu: Cpu, conv: Conv2D) -> bool:
+    """Whether a copy gains nothing: a strided layer's rows fill tiles, whose inputs fit L1."""
+    if conv.strides == (1, 1) or conv.in_channels < cpu.lanes or is_open(conv.shape[2:]):
+        return False
+    # Each vector that is read brings a line of its own.
+    lines = _LEAST_ROW * conv.in_channels / cpu.lanes
+    return conv.out_shape[3] >= _LEAST_ROW and lines * LINE_BYTES <= cpu.l1 / 2
 
 
 def _in_rows(conv: Conv2D, length: int) -> Conv2D:

@@ -98,3 +98,12 @@ def test_winograd_fetches_the_next_patch_of_a_large_input(conv):
     case = Case(last, conv, target, knobs={"patch": [1, 2], "prefetch": False})
     assert "prefetch" in case.func.script()
     case.check(case.run())
+
+
+@pytest.mark.parametrize(
+    ("channels", "side", "name"),
+    [(32, 112, "direct"), (1024, 56, "pointwise"), (32, 14, "pointwise")],
+)
+def test_a_strided_1x1_layer_copies_its_pixels_only_where_that_pays(channels, side, name):
+    conv = Conv2D((1, channels, side, side), 64, (1, 1), (2, 2))
+    assert registry.implementations(conv, tvm_ext.target(AVX2))[0].name == f"conv2d.{name}"

@@ -94,6 +94,16 @@ def strided_pointwise(rng, lanes):
     return _conv(rng, channels, _channels(rng, lanes), padding=(0, 0, 0, 0), **fields)
 
 
+def plain_product(rng, lanes):
+    """Dense or 1x1, on an odd or an even number of vectors."""
+    depth, outputs = lanes * rng.choice([1, 2, 5, 33, 70]), _channels(rng, lanes)
+    if rng.random() < 0.4:
+        shape = (*rng.choice([(), (7,), (2, 13), (300,)]), depth)
+        return Dense(shape, -(-outputs // lanes) * lanes, True, rng.choice(EPILOGUES))
+    fields = {"kernel": (1, 1), "strides": _pair(rng, 1, 1, 1, 2), "padding": (0, 0, 0, 0)}
+    return _conv(rng, depth + rng.choice([0, 0, 1, lanes - 2]), outputs, **fields)
+
+
 def deep(rng, lanes):
     """So many channels that the direct template cuts its reduction into slabs."""
     shape = (rng.randint(1, 2), 2048, rng.randint(3, 7), rng.randint(5, 15))
@@ -130,11 +140,9 @@ def halving(rng, lanes):
 
 
 def dilated(rng, lanes):
-    fields = {
-        "kernel": (3, 3),
-        "strides": (1, 1),
-        "dilation": (rng.choice([1, 2, 4]), rng.randint(2, 5)),
-    }
+    down, across = rng.choice([(1, 1), (1, 1), (2, 2), (1, 3)])
+    dilation = down * rng.choice([1, 2, 4]), across * rng.randint(2 - across // 2, 5 // across + 1)
+    fields = {"kernel": (3, 3), "strides": (down, across), "dilation": dilation}
     return _conv(rng, _channels(rng, lanes), _channels(rng, lanes), **fields)
 
 
@@ -341,7 +349,16 @@ KINDS = [
     *(transposed, transposed_grouped, dense, relu, softmax, softmax_rows, pool, resize),
 ]
 CPU_KINDS = [*KINDS, strided_pointwise, deep, *CHAINS, ragged_groups]
-CPU_KINDS += [lopsided, halving, stem, short_stem, whole_groups, dilated, mostly_border]
+CPU_KINDS += [
+    lopsided,
+    halving,
+    stem,
+    short_stem,
+    whole_groups,
+    dilated,
+    mostly_border,
+    plain_product,
+]
 
 
 def draw(kind, lanes, seed):
