@@ -92,3 +92,12 @@ def test_named_sizes(session):
         expected = references.onnx_runtime(open_models.skipping(), x)
         for out, ref in zip(loaded.run(x), expected, strict=True):
             assert 1e-6 < relative_error(out, ref) < 1e-2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_assembly_reads_a_padded_copy_of_which_one_lane_is_used(session, tmp_path, dtype):
+    shapes = [(2, 4, 5, 8), (1, 4, 3, 3), (1, 4, 9, 200)]
+    convs = [Conv2D(it, 96, (4, 4), (3, 1), (1, 3, 3, 3), (2, 1), 4, dtype=dtype) for it in shapes]
+    offered = ((each, conv) for conv in convs for each, _ in sweep.variants(conv, TARGET))
+    found = [trials.Trial(*each, TARGET) for each in offered if each[0].name == "conv2d.direct"]
+    check_all(found, session, tmp_path / f"lane_{dtype}.so")

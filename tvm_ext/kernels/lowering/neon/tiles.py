@@ -31,7 +31,7 @@ def rewrite(func: tirx.PrimFunc) -> tirx.PrimFunc:
     # This drops the tests and clamps that peeling has settled.
     mod = tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))
     func = tirx.transform.StmtSimplify()(mod)["main"]
-    analyzer, sums = tvm.sym.Analyzer(), set()
+    analyzer, sums, read = tvm.sym.Analyzer(), set(), set[tirx.Buffer]()
     for loop in find(func.body, tirx.For):
         analyzer.bind(loop.loop_var, tvm.ir.Range.from_min_extent(loop.min, loop.extent))
     sequences = (each.seq for each in find(func.body, tirx.SeqStmt))
@@ -41,6 +41,7 @@ def rewrite(func: tirx.PrimFunc) -> tirx.PrimFunc:
         found = nests.match(loop, before.get(loop), analyzer)
         if found and (chunk := chunk_of(found.reduction)):
             sums.add(found.sums)
+            read.update(each.args[0].source for each in found.arguments[1:3])
             return _call(found, chunk)
         is_marked = hints.ASSEMBLE in loop.annotations
         return with_body(loop, loop.body, hints.ASSEMBLE) if is_marked else loop
@@ -48,6 +49,9 @@ def rewrite(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def apart(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         """TVM would have sums share memory with a buffer that LLVM cannot keep in registers."""
         buffer = allocation.buffer
+        if buffer in read:
+            # A use of its pointer stops TVM from compacting it again, under the assembly's strides.
+            return tirx.SeqStmt([allocation, tirx.Evaluate(tirx.buffer_data(buffer))])
         size = byte_count(buffer.ty.shape, buffer.ty.dtype) if buffer in sums else stack.TVM_LIMIT
         return stack.declare(buffer, size) if size < stack.TVM_LIMIT else allocation
 
