@@ -88,4 +88,5 @@ def _load_pixels(sch: s_tir.Schedule, block: SBlockRV, loop: LoopRV, steps: int)
     *outer, lane = sch.get_loops(staged)[len(sch.get_loops(block)) - 4 :]
     for pixel in outer:
         sch.unroll(pixel)
-    sch.vectorize(lane)
+    if isinstance(sch.get(lane).extent, tirx.IntImm):  # TVM cannot always count a group's lanes.
+        sch.vectorize(lane)

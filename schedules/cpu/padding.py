@@ -91,5 +91,5 @@ def schedule(sch: s_tir.Schedule, conv: Conv2D, task: LoopRV) -> None:
         right = loops.extent(sch, col) - conv.padding[1] - conv.shape[3]
         hints.peel(sch, col, first=max(conv.padding[1], 0), last=larger(right, 0))
         # LLVM turns the rows of a plain input into vector copies by itself.
-        if lane:
+        if lane and not loops.is_open(sch, lane[0]):  # TVM cannot always count a group's lanes.
             sch.vectorize(lane[0])

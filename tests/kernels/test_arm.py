@@ -12,6 +12,7 @@ from support.kernels import Case
 
 import tvm_ext
 from tvm_ext.native.runtime import include_folders
+from tvm_ext.workloads import Conv2D
 
 HERE = Path(__file__).parent
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 5))]
@@ -81,3 +82,11 @@ def test_main_loops_do_not_spill_and_keep_the_fma_pipes_full(layer, cpu):
     assert rating.spills == 0
     assert (rating.by_rules or rating.by_mca) >= LEAST[cpu][is_depthwise]
     assert rating.by_lane == (0 if is_depthwise else rating.fmla)
+
+
+@pytest.mark.parametrize("cpu", ["cortex-a72", "cortex-a7"])
+def test_a_group_of_half_a_vector_compiles(cpu):
+    conv = Conv2D((2, 8, 17, 9), 96, (4, 2), padding=(1, 0, 5, 5), dilation=(5, 2), groups=4)
+    target = tvm_ext.target(cpu)
+    direct = next(each for each, _ in sweep.variants(conv, target) if each.name == "conv2d.direct")
+    assert "mla" in Case(direct, conv, target).build().inspect_source("s")

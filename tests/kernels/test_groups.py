@@ -1,12 +1,16 @@
 """Convolutions whose groups end within a vector."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import graphs, relative_error
 from support.graphs import module
+from support.kernels import Case
 from tvm import relax
 
 import tvm_ext
+from tvm_ext import targets
 from tvm_ext.kernels import registry
 from tvm_ext.workloads import Conv2D
 
@@ -48,3 +52,13 @@ def test_weights_may_arrive_at_run_time():
     mod = module(lambda x, w: relax.op.nn.conv2d(x, w, groups=3), x=x.shape, w=w.shape)
     expected = (w.reshape(3, 11, 11) @ x.reshape(3, 11, 20)).reshape(x.shape)
     assert relative_error(tvm_ext.compile(mod).run(x, w)[0], expected) <= 1e-5
+
+
+@pytest.mark.parametrize("lanes", [4, 8])
+@pytest.mark.parametrize("inputs", [2, 6])
+def test_each_task_pads_the_few_lanes_of_its_group(lanes, inputs):
+    target = tvm_ext.target(replace(targets.cpu(tvm_ext.target("host")), lanes=lanes, cores=4))
+    conv = Conv2D((2, 4 * inputs, 5, 9), 8 * lanes, (3, 3), padding=(1, 1, 1, 1), groups=4)
+    direct = next(x for x in registry.implementations(conv, target) if x.name == "conv2d.direct")
+    case = Case(direct, conv, target, knobs={"parts": 4, "band_rows": 5})
+    case.check(case.run())
