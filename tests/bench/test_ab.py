@@ -32,7 +32,7 @@ def bench(capsys, *arguments):
 
 
 def test_one_operator_counts_conversions_for_those_who_need_them(capsys):
-    fields = ["shape=1x12x9x9", "kernel=1", "epilogue=bias,relu"]
+    fields = ["shape=1x6x9x9", "kernel=1", "epilogue=bias,relu"]
     results, printed = bench(capsys, "conv2d", *fields, "--libs", "dnnl", "--rounds", 6)
     names = ["conv2d.pointwise", "conv2d.direct", "conv2d.dnnl", "tvm (stock)"]
     assert [name for _, name in results] == names
