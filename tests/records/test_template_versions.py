@@ -3,14 +3,18 @@
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import templates
+from tvm import tirx
 
 from tvm_ext import targets
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
+from tvm_ext.kernels.lowering import vector_math
 from tvm_ext.records import versions
 from tvm_ext.workloads import reference
 
@@ -36,3 +40,12 @@ def test_the_lowered_forms_are_those_of_their_versions(label):
     if os.environ.get("TVM_EXT_UPDATE_HASHES"):
         GOLDEN.write_text(json.dumps(golden | {label: found}, indent=1) + "\n")
     assert found == golden.get(label), ADVICE
+
+
+@pytest.mark.parametrize("function", vector_math.REPLACEMENTS.values())
+def test_no_constant_has_digits_that_a_float32_lacks(function):
+    """Those of a fitted series depend on the CPU, and so would the hashes."""
+    found = re.findall(r"T\.float32\(([^)]+)\)", function(tirx.Var("x", "float32")).script())
+    constants = np.array(found, "float64")
+    assert len(constants) > 5
+    np.testing.assert_allclose(constants, constants.astype("float32"), rtol=1e-12)

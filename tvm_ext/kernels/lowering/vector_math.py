@@ -38,7 +38,8 @@ _EXP2 = [c * math.log(2) ** (len(_EXP) - index) for index, c in enumerate(_EXP)]
 
 
 def _real(value: float) -> Expr:
-    return tirx.const(value, "float32")
+    # TVM would keep a double's digits, the last of which depend on the CPU that fitted a series.
+    return tirx.const(float(np.float32(value)), "float32")
 
 
 def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
