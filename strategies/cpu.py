@@ -1,8 +1,5 @@
 """The CPU strategies of softmax, relu, resize, pooling and dense, and the generic schedule."""
 
-import functools
-from dataclasses import replace
-
 from tvm.target import Target
 
 from tvm_ext import targets
@@ -101,18 +98,18 @@ def dense_strategy(workload: Dense, target: Target) -> OpStrategy | None:
 
 
 def offer_paired(strategy: OpStrategy, layer: Conv2D | Dense, target: Target) -> None:
-    """Add Winograd's inner product where it applies. Like his convolution, it loses an infinity.
+    """Add Winograd's inner product for the tuner to try.
 
-    Where it should beat the best so far, it takes that one's plevel, so as to displace
-    nobody else's.
+    It is never a default: it loses an infinity, and its extra instructions cost more than they
+    save on a core that another thread shares.
     """
-    cpu = targets.hardware(target)
-    if not targets.allows_winograd(target) or not paired_tiling.applies(cpu, layer):
-        return
-    offered, plevel = strategy.implementations, 5
-    plain = max(offered, key=lambda each: each.plevel)
-    if paired_tiling.is_faster(cpu, layer):
-        plevel = plain.plevel
-        offered[offered.index(plain)] = replace(plain, plevel=plevel - 1)
-    add = functools.partial(strategy.add_implementation, layout=plain.layout, fuses=ALL_STEPS)
-    add(paired.compute, written.schedule, f"{layer.op}.paired", plevel, pack=paired.pack)
+    if targets.allows_winograd(target) and paired_tiling.applies(targets.hardware(target), layer):
+        strategy.add_implementation(
+            paired.compute,
+            written.schedule,
+            f"{layer.op}.paired",
+            5,
+            layout=PLAIN if isinstance(layer, Dense) else BLOCKED,
+            pack=paired.pack,
+            fuses=ALL_STEPS,
+        )

@@ -10,7 +10,7 @@ from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import conv2d_pointwise as pointwise
 from tvm_ext.schedules.cpu import loops, planning, tiles
 from tvm_ext.schedules.instruction_sets import microkernel
-from tvm_ext.schedules.x86.paired_tile import BLOCKS, LANES, PIXELS, speed
+from tvm_ext.schedules.x86.paired_tile import BLOCKS, LANES, PIXELS, runs_on
 from tvm_ext.support.integers import ceil_div
 from tvm_ext.support.sizes import is_open, typical
 from tvm_ext.workloads import Conv2D, Dense
@@ -19,10 +19,8 @@ Layer: TypeAlias = Conv2D | Dense
 
 #: For a vector of the input and for one of the output, beyond a plain tile's; in FMA issue slots.
 _SCALING_COST, _FINISHING_COST = 4, 14
-#: It must be expected to save this share of the time.
-_MARGIN = 0.02
-#: What a plain tile's shorter chunks cost it, if the inputs fill no whole vectors.
-_RAGGED = 1.12
+#: Beside a plain tile's, on a Zen 3, which has two adders beside its two FMA pipes.
+_SPEED = 1.17
 _MOST_BAND_TILES = 64
 
 
@@ -60,7 +58,7 @@ class Tiling:
 
 def applies(cpu: Cpu, layer: Layer) -> bool:
     """Whether `cpu` has the tile, and this is a plain product by known weights, in vectors."""
-    if not speed(cpu) or is_open(layer.weight_shape) or not layer.constant_weights:
+    if not runs_on(cpu) or is_open(layer.weight_shape) or not layer.constant_weights:
         return False
     if isinstance(layer, Dense):
         return not any(size % LANES for size in layer.weight_shape)
@@ -73,21 +71,13 @@ def _cost(cpu: Cpu, band_tiles: int, parts: int, layer: Layer) -> float:
     bands, count = product.bands(cpu, band_tiles, parts)
     rows, inputs = ceil_div(count, bands) * PIXELS, product.steps * 2 * LANES
     blocks, waves = ceil_div(product.panels, parts) * BLOCKS, loops.waves(bands * parts, cpu)
-    arithmetic = rows * blocks * (inputs / speed(cpu) + _FINISHING_COST)
+    arithmetic = rows * blocks * (inputs / _SPEED + _FINISHING_COST)
     scaling = rows * inputs / LANES * (_SCALING_COST + far)
     own_parts, weights = ceil_div(parts, cpu.cores), inputs * blocks
     stay = weights * cpu.vector_bytes + rows * inputs * FLOAT_BYTES <= cpu.l2 * 0.75
     again = 0 if stay else (waves - own_parts) * weights * far / 6
     work = waves * (arithmetic + scaling) + again
     return tiles.with_weights(microkernel(cpu), work, own_parts * weights)
-
-
-def _plain_cost(cpu: Cpu, layer: Layer) -> float:
-    """The least that one FMA for each product could take."""
-    product = Product.of(layer)
-    weights = product.depth * ceil_div(layer.out_channels, LANES) / cpu.cores
-    work = product.rows * weights * (_RAGGED if product.depth % LANES else 1)
-    return tiles.with_weights(microkernel(cpu), work, weights)
 
 
 @functools.lru_cache(maxsize=256)
@@ -103,12 +93,6 @@ def _ranked(cpu: Cpu, layer: Layer) -> list[tuple[float, int, int]]:
         for parts in counts
     ]
     return sorted(scored, key=lambda each: (each[0], -each[1], each[2]))
-
-
-def is_faster(cpu: Cpu, layer: Layer) -> bool:
-    """Whether the saved FMAs are expected to repay the scaling."""
-    plain = planning.expected(layer, functools.partial(_plain_cost, cpu))
-    return speed(cpu) > 1 and _ranked(cpu, layer)[0][0] < plain * (1 - _MARGIN)
 
 
 def choose(cfg: Config, layer: Layer) -> Tiling:

@@ -19,16 +19,10 @@ PIXEL_RUN, WEIGHT_RUN = 2 * PIXELS * LANES, 2 * LANES * BLOCKS * LANES
 
 _SUMS = PIXELS * BLOCKS
 _X1, _X2 = "%ymm14", "%ymm15"
-#: Beside a plain tile, where it was measured. Zen 3 has two adders beside its two FMA pipes.
-_SPEEDS = {"znver3": 1.17}
-#: Where additions take an FMA's slot, five instructions do the work of four.
-_SHARED_PIPES = 0.8
 
 
-def speed(cpu: Cpu) -> float:
-    """The tile's, beside a plain one's; or 0 if `cpu` cannot run it."""
-    can_run = cpu.arch == "x86_64" and cpu.lanes == LANES and "avx2" in cpu.features
-    return _SPEEDS.get(cpu.mcpu, _SHARED_PIPES) if can_run else 0
+def runs_on(cpu: Cpu) -> bool:
+    return cpu.arch == "x86_64" and cpu.lanes == LANES and "avx2" in cpu.features
 
 
 def _pair(lane: int) -> list[str]:

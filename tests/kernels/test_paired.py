@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from support import graphs, relative_error, sweep
 from support.kernels import Case
+from support.tuning import made_up
 from tvm import relax
 
 import tvm_ext
 from tvm_ext.hardware.cpus import PRESETS
 from tvm_ext.kernels import registry
-from tvm_ext.schedules.cpu import paired_tiling
 from tvm_ext.workloads import Conv2D, Dense
 
 ZEN_3 = replace(PRESETS["avx2"], mcpu="znver3", cores=2)
@@ -84,8 +84,7 @@ def test_with_random_knobs(seed):
     case.check(case.run())
 
 
-def test_it_takes_in_a_gate(monkeypatch):
-    monkeypatch.setattr(paired_tiling, "is_faster", lambda cpu, layer: True)
+def test_it_takes_in_a_gate():
     x, gate = graphs.random(2, 24, 5, 7), graphs.random(2, 24, 1, 1)
     weight = graphs.random(13, 24, 1, 1)
     mod = graphs.module(
@@ -93,7 +92,8 @@ def test_it_takes_in_a_gate(monkeypatch):
         x=x.shape,
         gate=gate.shape,
     )
-    model = tvm_ext.compile(mod, TARGET)
+    logged = made_up("conv2d.paired", Conv2D(x.shape, 13, (1, 1)), 1e-6, TARGET)
+    model = tvm_ext.compile(mod, TARGET, records=logged)
     assert "gated_conv2d.paired" in [each.implementation for each in model.layers]
     graphs.assert_close(
         model.run(x, gate), [np.einsum("nihw,oi->nohw", x * gate, weight[..., 0, 0])], 1e-5
@@ -101,22 +101,12 @@ def test_it_takes_in_a_gate(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("large", "small", "plain", "plevel"),
-    [
-        (Dense((128, 384), 1536), Dense((1, 384), 1536), "dense.packed", 10),
-        (
-            Conv2D((1, 512, 28, 28), 512, (1, 1)),
-            Conv2D((1, 32, 28, 28), 512, (1, 1)),
-            "conv2d.pointwise",
-            15,
-        ),
-    ],
+    "workload", [Dense((128, 384), 1536), Conv2D((1, 512, 28, 28), 512, (1, 1))]
 )
-def test_it_is_the_default_only_where_it_pays(large, small, plain, plevel):
-    def first(workload, cpu, **options):
-        best = registry.implementations(workload, tvm_ext.target(cpu, **options))[0]
-        return best.name, best.plevel
+def test_it_is_offered_but_never_the_default(workload):
+    def names(**options):
+        found = registry.implementations(workload, tvm_ext.target(ZEN_3, **options))
+        return [each.name for each in found]
 
-    assert first(large, ZEN_3) == (f"{large.op}.paired", plevel)
-    others = first(small, ZEN_3), first(large, "avx2"), first(large, ZEN_3, winograd=False)
-    assert set(others) == {(plain, plevel)}
+    assert f"{workload.op}.paired" in names()[1:]
+    assert f"{workload.op}.paired" not in names(winograd=False)

@@ -29,8 +29,8 @@ def join(roots: list[Value], target: Target) -> None:
         if not chains.may_join(layer, target) or not before.implementation.is_builtin:
             continue
         # A record stays in force: it has chosen this algorithm, or else the layer is left alone.
-        algorithm = f"gated_{before.implementation.name}"
-        if algorithm not in (each.name for each in registry.implementations(gated, target)):
+        offered = {each.name: each for each in registry.implementations(gated, target)}
+        if not (algorithm := offered.pop(f"gated_{before.implementation.name}", None)):
             continue
         _, weight, *operands = layer.inputs
         layer.become(
@@ -39,12 +39,6 @@ def join(roots: list[Value], target: Target) -> None:
         choice = select.choose(
             anchor.name, gated, target, Surroundings(layer, layer, users, target)
         )
-        if (
-            choice.seconds is None
-            and before.seconds is not None
-            and choice.implementation.name == algorithm
-        ):
-            choice = replace(
-                choice, reason=before.reason, knobs=before.knobs, seconds=before.seconds
-            )
+        if choice.seconds is None and before.seconds is not None:
+            choice = replace(before, implementation=algorithm, alternatives=tuple(offered))
         layer.anchor.choice = choice
