@@ -133,8 +133,9 @@ class Planner:
     def choose(self, cfg: Config, conv: Conv2D) -> PatchTiling:
         """Define the knobs, and return the tiling that they describe."""
         tilings = [tiling for _, tiling in self.ranked(cfg.hardware, conv)]
-        areas = list(dict.fromkeys(tiling.patch for tiling in tilings))
-        patch = cfg.define_shortlist("patch", areas[:12], self._patches(typical(conv)))
+        usual = dict.fromkeys(each.patch for _, each in self.ranked(cfg.hardware, typical(conv)))
+        likely = [tilings[0].patch, *list(usual)[:12]]
+        patch = cfg.define_shortlist("patch", likely, self._patches(typical(conv)))
         default = next((tiling for tiling in tilings if tiling.patch == patch), tilings[0])
         shapes = list(dict.fromkeys(tiling.tile for tiling in tilings))
         blocks = ceil_div(conv.out_channels, cfg.hardware.lanes)
