@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import s_tir, tirx
@@ -11,7 +11,7 @@ from tvm_ffi import structural_walk
 
 from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels.config import Config
-from tvm_ext.kernels.lowering.tir import find, uses
+from tvm_ext.kernels.lowering.tir import find, substitute, uses
 from tvm_ext.schedules import inlining
 from tvm_ext.schedules.cpu import loops
 from tvm_ext.support import sizes
@@ -88,10 +88,16 @@ def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV) -> None:
     units = [loop for loop in spatial if loops.planned(sch, loop) == 1]
     *outer, last = long
     width, run_lanes = _innermost(sch, cpu, block, last)
+    channel = _unblocked(sch, cpu, block, own)
     if len(spatial) == 5 and loops.planned(sch, spatial[4]) == cpu.lanes and len(outer) > 1:
         outer = _rows_first(sch, cpu, outer, row=spatial[2])
     vectors, lane = sch.split(last, [None, width])
-    sch.reorder(*units, *outer, vectors, *reduction, lane)
+    within = []
+    if channel and any(map(channel.same_as, outer)):
+        # Otherwise each channel would fetch its whole block of planes again.
+        blocks, *within = sch.split(channel, [None, min(cpu.lanes, loops.extent(sch, channel))])
+        outer = [blocks if each.same_as(channel) else each for each in outer]
+    sch.reorder(*units, *outer, vectors, *within, *reduction, lane)
     run_lanes(lane)
     # Fused loops cost divisions, so take only as many as it takes to share the work evenly.
     candidates, count = [*outer, vectors], 1
@@ -100,6 +106,23 @@ def _schedule_block(sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV) -> None:
     loops.spread(sch, candidates[:count], work)
     if reduction:
         sch.decompose_reduction(block, reduction[0])
+
+
+def _unblocked(
+    sch: s_tir.Schedule, cpu: Cpu, block: SBlockRV, own: Sequence[LoopRV]
+) -> LoopRV | None:
+    """The loop whose steps read a blocked tensor's lanes, if there is one."""
+    stmt, simplify = sch.get(block), tvm.sym.Analyzer().simplify
+    origin = {axis.var: axis.dom.min for axis in stmt.iter_vars}
+    for load in find(stmt.body, tvm.ir.TensorLoad):
+        if len(load.indices) != 5 or getattr(load.source.ty.shape[4], "value", 0) != cpu.lanes:
+            continue
+        for axis, loop in zip(stmt.iter_vars, own, strict=True):
+            step = substitute(load, origin | {axis.var: axis.dom.min + 1}).indices
+            is_next = [getattr(simplify(each), "value", None) for each in step] == [0, 0, 0, 0, 1]
+            if is_next and not loops.is_open(sch, loop) and loops.extent(sch, loop) > 1:
+                return loop
+    return None
 
 
 def _shares_evenly(sch: s_tir.Schedule, cpu: Cpu, fused: list[LoopRV], batch: LoopRV) -> bool:
