@@ -64,6 +64,8 @@ class Microkernel:
     registers: int = 0
     #: Whether a layer's tensors may be halves that are widened, which the assembly cannot do.
     may_widen: bool = False
+    #: `step_cost` for weights in L1, if those in L2 can hold a tile up.
+    l1_step_cost: Callable[[Tile], float] | None = None
 
 
 def pack_panels(weight: np.ndarray, tile: Tile, lanes: int) -> np.ndarray:

@@ -70,22 +70,23 @@ def compute_for(
     *operands: te.Tensor,
     name: str = "out",
 ) -> te.Tensor:
-    """The stages "padded", "conv" (the sums) and `name` (the epilogue)."""
+    """The stages "padded", "conv" (the sums), "totals" (if those are by slabs) and `name`."""
     batch, _, height, width = conv.out_shape
     lanes, tile = cpu.lanes, tiling.tile
     border = idle_taps.bordering(cpu, conv, tile.pixels)
     top, left = (conv.padding[axis] - border.padding[axis] for axis in (0, 1))
     source, start = padding.padded(border, data), tiles.Start.of(conv.epilogue, operands)
     panels, chunks, *_, chunk_size, _, _ = map(int, weight.shape)
-    chunk = te.reduce_axis((0, chunks), "chunk")
+    per_slab = chunks // tiling.slabs
+    in_slab = te.reduce_axis((0, per_slab), "chunk")
     tap_y = te.reduce_axis((0, conv.kernel[0]), "tap_y")
     tap_x = te.reduce_axis((0, conv.kernel[1]), "tap_x")
     within = te.reduce_axis((0, chunk_size), "within")
 
     is_endless = getattr(data.shape[3], "value", 0) == hints.ENDLESS
 
-    def product(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
-        panel = block // tile.blocks
+    def product(slab: Expr, image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
+        panel, chunk = block // tile.blocks, slab * per_slab + in_slab
         first = chunk * chunk_size
         if conv.groups > 1:
             first += panel // (panels // conv.groups) * conv.weight_shape[1]
@@ -100,12 +101,19 @@ def compute_for(
         term = idle_taps.left_out(
             cpu, conv, tile.pixels, value * factor, (row, col), (tap_y, tap_x)
         )
-        return start.sum(term, [chunk, tap_y, tap_x, within], block, lane, lanes)
+        axes = [in_slab, tap_y, tap_x, within]
+        return te.sum(term, axes) if tiling.slabs > 1 else start.sum(term, axes, block, lane, lanes)
 
-    # Unused sums vanish from registers, but not from memory.
-    columns = width if tiling.slabs > 1 else loops.whole_tiles(width, tile.pixels)
-    shape = (batch, panels * tile.blocks, height, columns, lanes)
-    sums = te.compute(shape, product, tiles.sums_of(name))
+    def total(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
+        slab = te.reduce_axis((0, tiling.slabs), "slab")
+        return start.sum(pieces[slab, image, block, row, col, lane], [slab], block, lane, lanes)
+
+    rows, columns = (batch, panels * tile.blocks, height), loops.whole_tiles(width, tile.pixels)
+    if tiling.slabs > 1:
+        pieces = te.compute((tiling.slabs, *rows, columns, lanes), product, tiles.sums_of(name))
+        sums = te.compute((*rows, width, lanes), total, "totals")
+    else:
+        sums = te.compute((*rows, columns, lanes), lambda *at: product(0, *at), tiles.sums_of(name))
 
     def finish(image: Expr, block: Expr, row: Expr, col: Expr, lane: Expr) -> Expr:
         at = (image, block, row, col, lane)
@@ -184,40 +192,34 @@ def schedule_for(
         band, row = sch.split(row, [None, tiling.band_rows])
     sch.reorder(part, image, band, panel, row, block)
     task = loops.spread(sch, [part, image, band], loops.planned_work(conv.flops) / 2 / cpu.lanes)
-    border = idle_taps.bordering(cpu, conv, tiling.tile.pixels)
     if tiling.slabs > 1:
         sch.reorder(block, row)
         sch.vectorize(sch.get_loops(name)[-1])
-        loops.place(sch, tiles.sums_of(name), panel)
-        padding.schedule(sch, border, task)
-        piece, step = _sum_in_slabs(sch, cpu, conv, tiling, tiles.sums_of(name))
+        piece, col = _split_totals(sch, tiling.tile, panel, name)
     else:
-        col = split_row(sch, tiling.tile, name, block, row)
-        padding.schedule(sch, border, task)
-        if copy:
-            sch.vectorize(loops.place(sch, copy, task)[-1])
-        look_ahead(sch, cpu, conv, name)
-        piece, step = panel, finish_row(sch, cpu, conv, col, name)
+        piece, col = panel, split_row(sch, tiling.tile, name, block, row)
+    padding.schedule(sch, idle_taps.bordering(cpu, conv, tiling.tile.pixels), task)
+    if copy:
+        sch.vectorize(loops.place(sch, copy, task)[-1])
+    look_ahead(sch, cpu, conv, name)
+    step = finish_row(sch, cpu, conv, col, name)
     if tiling.prefetch:
         hints.prefetch(sch, hints.WEIGHTS, piece, step)
 
 
-def _sum_in_slabs(
-    sch: s_tir.Schedule, cpu: Cpu, conv: Conv2D, tiling: DirectTiling, sums: str
+def _split_totals(
+    sch: s_tir.Schedule, tile: Tile, panel: LoopRV, name: str
 ) -> tuple[LoopRV, LoopRV]:
-    """Run each slab of a panel over the whole band. Returns the slabs' loop and the inner loop."""
-    *_, block, row, col, lane, chunk, tap_y, tap_x, within = sch.get_loops(sums)
-    width = loops.extent(sch, col)
-    slab, chunk = sch.split(chunk, [tiling.slabs, None])
-    col, pixel = sch.split(col, [None, tiling.tile.pixels])
-    tile, reduction = (pixel, block, lane), [chunk, tap_y, tap_x, within]
-    sch.reorder(slab, row, col, *tile, *reduction)
-    idle_taps.schedule(sch, cpu, conv, tiling.tile.pixels, (tap_y, tap_x))
-    step = tiles.schedule_tile(
-        sch, microkernel(cpu), sch.get_sblock(sums), tile, reduction, start=slab
-    )
-    hints.peel_tail(sch, col, width, tiling.tile.pixels)
-    return slab, step
+    """Run each slab of a panel over the whole band. Returns the loops over slabs and tiles."""
+    _, block, row, col, lane, slab = loops.place(sch, "totals", panel)
+    col, pixel = sch.split(col, [None, tile.pixels])
+    sch.reorder(slab, row, col, block, pixel, lane)
+    sch.unroll(block)
+    sch.unroll(pixel)
+    sch.vectorize(lane)
+    sch.decompose_reduction("totals", slab)
+    loops.place(sch, tiles.sums_of(name), col)
+    return slab, col
 
 
 def schedule(cfg: Config, conv: Conv2D, sch: s_tir.Schedule) -> None:

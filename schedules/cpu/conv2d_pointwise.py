@@ -40,9 +40,9 @@ def is_better_in_place(cpu: Cpu, conv: Conv2D) -> bool:
     """Whether a copy gains nothing: a strided layer's rows fill tiles, whose inputs fit L1."""
     if conv.strides == (1, 1) or conv.in_channels < cpu.lanes or is_open(conv.shape[2:]):
         return False
-    # Each vector that is read brings a line of its own.
-    lines = _LEAST_ROW * conv.in_channels / cpu.lanes
-    return conv.out_shape[3] >= _LEAST_ROW and lines * LINE_BYTES <= cpu.l1 / 2
+    # Each vector that is read brings a line of its own, and a whole line brings its neighbour.
+    lines = _LEAST_ROW * conv.in_channels / min(cpu.lanes, 8)
+    return conv.out_shape[3] >= _LEAST_ROW and lines * LINE_BYTES < cpu.l1 / 2
 
 
 def _in_rows(conv: Conv2D, length: int) -> Conv2D:
@@ -78,12 +78,14 @@ def choose(cfg: Config, conv: Conv2D) -> tuple[Conv2D, DirectTiling]:
         cfg, microkernel(cfg.hardware), direct_tiling.pixels_per_weight(conv)
     )
     tile = Tile(min(tile.pixels, length), tile.blocks)
+    tiling = DirectTiling(tile, 1, parts, prefetch)
+    tiling = direct_tiling.with_slabs(cfg, _in_rows(typical(conv), length), tiling)
     if is_open(pixels := math.prod(conv.out_shape[2:])):
         # No length divides every image, so it is one row, in enough bands to share them evenly.
         most = min(length, typical(pixels) * parts // (_BANDS_PER_CORE * cfg.hardware.cores))
         band = max(most // tile.pixels, 1) * tile.pixels
-        return _in_rows(conv, pixels), DirectTiling(tile, 1, parts, prefetch, band_pixels=band)
-    return _in_rows(conv, length), DirectTiling(tile, 1, parts, prefetch)
+        return _in_rows(conv, pixels), replace(tiling, band_pixels=band)
+    return _in_rows(conv, length), tiling
 
 
 def pack(cfg: Config, conv: Conv2D, weight: np.ndarray) -> np.ndarray:

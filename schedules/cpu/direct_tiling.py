@@ -18,7 +18,10 @@ from tvm_ext.workloads import Conv2D
 _START_COST = 100
 _PARTS_PER_CORE = 4
 #: Below this many terms in a sum, no panel crowds a cache.
-_LEAST_DEPTH_FOR_SLABS = 512
+_LEAST_DEPTH_FOR_SLABS = 256
+_FEW_USES = 400
+#: Adding one vector of a slab's sums to the totals.
+_TOTAL_COST = 2
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,9 @@ def tiles_for(cpu: Cpu, conv: Conv2D, pixels: int) -> tuple[Tile, ...]:
     found = tiles.candidates(microkernel(cpu), pixels, per_group)
     if conv.groups > 1:
         found = tuple(tile for tile in found if per_group % tile.blocks == 0)
+    if cpu.lanes == 16 and conv.weight_shape[1] < 4:
+        # LLVM unrolls so short a loop, and spills unless a few registers are free.
+        found = tuple(tile for tile in found if (tile.pixels + 1) * tile.blocks < cpu.registers - 2)
     return found or tiles.candidates(microkernel(cpu), pixels, 1)
 
 
@@ -58,20 +64,25 @@ def _band_bytes(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
 
 
 def _slab_counts(cpu: Cpu, conv: Conv2D) -> list[int]:
-    is_whole = conv.groups == 1 and conv.in_channels % cpu.lanes == 0
-    is_long = math.prod(conv.weight_shape[1:]) >= _LEAST_DEPTH_FOR_SLABS
-    return tiles.divisors(conv.in_channels // cpu.lanes) if is_whole and is_long else [1]
+    is_long = conv.groups == 1 and math.prod(conv.weight_shape[1:]) >= _LEAST_DEPTH_FOR_SLABS
+    chunk = tiles.channel_chunk(cpu, conv.in_channels)
+    return tiles.divisors(conv.in_channels // chunk) if is_long and chunk >= 4 else [1]
 
 
 def _slabs(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> int:
-    """If a long panel and its band crowd each other out of L2, enough for L1 to hold one."""
+    """Where slabs pay, enough for L1 to hold one."""
     panel_bytes = math.prod(conv.weight_shape[1:]) * tiling.tile.blocks * cpu.vector_bytes
-    crowded = (
-        panel_bytes > cpu.l2 / 4 and panel_bytes + _band_bytes(cpu, conv, tiling) > cpu.l2 * 0.75
-    )
-    if not crowded or _slab_counts(cpu, conv) == [1]:
+    if microkernel(cpu).l1_step_cost:
+        # Nothing fetches a task's first panel ahead, which shows if that is seldom used.
+        is_cold = pixels_per_weight(conv) <= _FEW_USES and panel_bytes > 1.5 * cpu.l1
+        is_reused = tiling.band_rows * conv.out_shape[3] >= 4 * tiling.tile.pixels
+        pays = (is_cold and is_reused) or panel_bytes > cpu.l2 / 5
+    else:
+        crowded = panel_bytes + _band_bytes(cpu, conv, tiling) > cpu.l2 * 0.75
+        pays = crowded and panel_bytes > cpu.l2 / 4 and conv.kernel != (1, 1)
+    if not pays:
         return 1
-    chunks = conv.in_channels // cpu.lanes
+    chunks = _slab_counts(cpu, conv)[-1]
     if conv.dilation[1] > tiling.tile.pixels:
         return chunks  # Each tap is then a stream of its own, and one chunk's fill the prefetcher.
     return chunks // tiles.largest_divisor(chunks, chunks * cpu.l1 / panel_bytes)
@@ -85,15 +96,20 @@ def cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
     blocks = panels * tiling.tile.blocks
     waves = loops.waves(batch * ceil_div(height, tiling.band_rows) * tiling.parts, cpu)
     steps = depth * math.prod(idle_taps.summed(cpu, conv, tiling.tile.pixels))
-    arithmetic = (
-        tiling.band_rows * steps * tiles.row_cost(microkernel(cpu), tiling.tile, width, blocks)
-    )
+    micro, adding = microkernel(cpu), 0
+    if micro.l1_step_cost and (slabs := _slabs(cpu, conv, tiling)) > 1:
+        micro = replace(micro, step_cost=micro.l1_step_cost)
+        adding = width * blocks * (slabs + 2) * _TOTAL_COST
+    row = steps * tiles.row_cost(micro, tiling.tile, width, blocks) + adding
+    arithmetic = tiling.band_rows * row
 
     band_bytes, far = _band_bytes(cpu, conv, tiling), tiles.far_cost(cpu)
     band = band_bytes / cpu.vector_bytes
     # Each panel reads the band again, as does the first from a padded copy. The larger the band,
     # the more of it has left L2 by then.
     evicted = min(max(band_bytes / cpu.l2 - 1 / 3, 0), 1)
+    if cpu.lanes == 16:
+        evicted /= 4  # Each line then feeds enough FMAs to hide most of its fetching.
     reread = 0.0 if band_bytes <= cpu.l1 / 2 else 0.25 + evicted * far
     rereads = (panels - 1) / conv.groups + padding.is_needed(conv)
     inputs = band * (far / 2 + rereads * reread)
@@ -103,7 +119,9 @@ def cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
     again = 0 if stay else (waves - own_parts) * depth * blocks * far / 3
     starts = _START_COST * (1 + panels + ceil_div(conv.in_channels, cpu.lanes) / 4)
     work = waves * (arithmetic + inputs + starts) + again
-    return tiles.with_weights(microkernel(cpu), work, own_parts * depth * blocks)
+    # Only a part's first band has the weights' streaming beside it.
+    first = work * min(own_parts / waves, 1) if micro.l1_step_cost else work
+    return work - first + tiles.with_weights(micro, first, own_parts * depth * blocks)
 
 
 def expected_cost(cpu: Cpu, conv: Conv2D, tiling: DirectTiling) -> float:
@@ -157,6 +175,11 @@ def choose(cfg: Config, conv: Conv2D) -> DirectTiling:
     rows = cfg.define_knob("band_rows", tiles.divisors(usual.out_shape[2]), default.band_rows)
     parts = define_parts(cfg, out_blocks(cpu, conv), default.tile, default.parts)
     prefetch = tiles.define_prefetch(cfg, microkernel(cpu), pixels_per_weight(conv))
-    tiling = DirectTiling(default.tile, rows, parts, prefetch)
-    slabs = cfg.define_knob("slabs", _slab_counts(cpu, conv), _slabs(cpu, usual, tiling))
+    return with_slabs(cfg, conv, DirectTiling(default.tile, rows, parts, prefetch))
+
+
+def with_slabs(cfg: Config, conv: Conv2D, tiling: DirectTiling) -> DirectTiling:
+    """Define the knob "slabs"."""
+    cpu = cfg.hardware
+    slabs = cfg.define_knob("slabs", _slab_counts(cpu, conv), _slabs(cpu, typical(conv), tiling))
     return replace(tiling, slabs=slabs)

@@ -17,8 +17,8 @@ from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Conv2D
 
-#: With more of an axis's taps busy than this, the tests would cost what they save.
-_MOSTLY_BUSY = 0.9
+#: With more of the rows or the columns of taps busy, the tests would cost what they save.
+_MOSTLY_BUSY = (0.96, 0.9)
 
 
 def _reach(conv: Conv2D, axis: int, pixels: int) -> tuple[int, int]:
@@ -32,7 +32,7 @@ def _busy(conv: Conv2D, axis: int, pixels: int) -> float:
     places = np.add.outer(firsts, np.arange(conv.kernel[axis]) * conv.dilation[axis])
     low, end = _reach(conv, axis, pixels)
     share = float(np.mean((places >= low) & (places < end)))
-    return share if 0 < share < _MOSTLY_BUSY else 1
+    return share if 0 < share < _MOSTLY_BUSY[axis] else 1
 
 
 @functools.lru_cache(maxsize=1024)

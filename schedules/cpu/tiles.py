@@ -132,14 +132,12 @@ def schedule_tile(
     tile_loops: Sequence[LoopRV],
     reduction: Sequence[LoopRV],
     side_by_side: bool = True,
-    start: LoopRV | None = None,
     in_floats: bool = False,
 ) -> LoopRV:
     """Hold `tile_loops` (pixel, block, lane) in registers across `reduction`.
 
-    `side_by_side` says that the last reduction loop walks adjacent inputs. The sums start before
-    the loop `start`, if not before `reduction`. `in_floats` says that the factors are float32
-    even in a float16 layer. Returns the innermost loop that is not unrolled.
+    `side_by_side` says that the last reduction loop walks adjacent inputs. `in_floats` says that
+    the factors are float32 even in a float16 layer. Returns the innermost rolled loop.
     """
     pixel, out_block, lane = tile_loops
     *outer, last = reduction
@@ -150,7 +148,7 @@ def schedule_tile(
     for loop in (step, pixel, out_block):
         sch.unroll(loop)
     sch.vectorize(lane)
-    sch.decompose_reduction(block, start or [*outer, rolled][0])
+    sch.decompose_reduction(block, [*outer, rolled][0])
     is_regular = steps == micro.unroll(tile) or not side_by_side
     is_assembled = is_regular and (in_floats or not micro.may_widen) and assemble(sch, micro, pixel)
     if side_by_side and not is_assembled:

@@ -26,7 +26,9 @@ def rewrite(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     body, run, totals = func.body, int(func.attrs[RUN]), set()
     for allocation in find(body, tirx.AllocBuffer):
-        if cut := _in_runs(body, allocation.buffer, run):
+        if _adds_sums(body, allocation.buffer):
+            totals.add(allocation.buffer)
+        elif cut := _in_runs(body, allocation.buffer, run):
             body = cut
             totals.add(allocation.buffer)
     buffers = (each.buffer for each in find(body, tirx.AllocBuffer))
@@ -78,6 +80,11 @@ def _in_halves(node: Expr) -> Expr:
 def _adds_to(store: tirx.BufferStore, buffer: tirx.Buffer) -> bool:
     first = store.value.a if isinstance(store.value, tirx.Add) else None
     return isinstance(first, tvm.ir.TensorLoad) and first.source.same_as(buffer)
+
+
+def _adds_sums(body: tirx.Stmt, buffer: tirx.Buffer) -> bool:
+    terms = (each.value.b for each in _stores(body, buffer) if _adds_to(each, buffer))
+    return any(isinstance(each, tvm.ir.TensorLoad) for each in terms)
 
 
 def _stores(node: tirx.Stmt, buffer: tirx.Buffer) -> list[tirx.BufferStore]:
