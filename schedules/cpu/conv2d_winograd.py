@@ -4,7 +4,6 @@ A task is a patch of tiles by a part of the output channels. It transforms the p
 for each panel of weights, it multiplies at every position of the tile and transforms back.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ from tvm import s_tir, te
 from tvm.s_tir.schedule import LoopRV
 from tvm.tirx import Expr
 
-from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
+from tvm_ext.hardware.cpus import Cpu
 from tvm_ext.kernels import epilogue
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.layouts import BLOCKED, physical_shape
@@ -20,11 +19,11 @@ from tvm_ext.kernels.lowering import hints
 from tvm_ext.kernels.spectra import Spectra
 from tvm_ext.schedules.cpu import loops, padding, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
-from tvm_ext.schedules.cpu.winograd_tiling import PatchTiling, Planner
+from tvm_ext.schedules.cpu.winograd_tiling import PatchTiling, Planner, is_far
 from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.schedules.microkernel import Tile
 from tvm_ext.schedules.winograd import pick
-from tvm_ext.support.sizes import is_open, typical, whole
+from tvm_ext.support.sizes import is_open, whole
 from tvm_ext.workloads import Conv2D
 
 VERSION = 1
@@ -83,6 +82,8 @@ class Winograd(Planner):
         chunk_size = tiles.channel_chunk(cpu, depth := conv.weight_shape[1])
         chunk = te.reduce_axis((0, depth // chunk_size), "chunk")
         within = te.reduce_axis((0, chunk_size), "within")
+        # If TVM saw that the last lanes are unread, it would transform vectors of an odd length.
+        hides_lanes = max(lanes / 2, 4) < depth < lanes
 
         def product(
             n: Expr, py: Expr, px: Expr, k: Expr, y: Expr, x: Expr, t: Expr, lane: Expr
@@ -91,7 +92,8 @@ class Winograd(Planner):
             block = first // lanes
             if conv.groups > 1:
                 block += k // (conv.out_channels // conv.groups // lanes) * (depth // lanes)
-            value = spectrum[n, py, px, y, x, block, place, first % lanes + within]
+            start = first & (lanes - 1) if hides_lanes else first % lanes
+            value = spectrum[n, py, px, y, x, block, place, start + within]
             own = te.min(y, tall.weights - 1), te.min(x, wide.weights - 1)
             factor = weight[k // tile.blocks, *own, first + within, k % tile.blocks, lane]
             return te.sum(value * factor, axis=[chunk, within])
@@ -191,8 +193,7 @@ class Winograd(Planner):
         if tiling.prefetch:
             hints.prefetch(sch, hints.WEIGHTS, position, step)
         # A smaller input is in a cache, from which the transform's own reads come fast enough.
-        is_far = typical(math.prod(conv.shape)) * FLOAT_BYTES > tiles.LAST_CACHE_IN_L2S * cpu.l2
-        if is_far and microkernel(cpu).free_prefetch and not copy:
+        if is_far(cpu, conv) and microkernel(cpu).free_prefetch and not copy:
             hints.fetch_input(sch, task, group, cpu.l2 // 2)
         hints.peel_tail(sch, group, rows * cols, tile.pixels)
         if microkernel(cpu).pipeline and not is_open(conv):

@@ -68,6 +68,9 @@ def compute(
 def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
     """Panels across the cores; each runs over every row while it is in cache."""
     tile, cpu, rows = choose(cfg, dense), cfg.hardware, _rows(dense)
+    # Elsewhere, and for few rows, the hardware's prefetcher keeps up.
+    is_slow = cpu.memory_cost is not None and typical(rows) > 2 * tile.pixels
+    prefetch = tiles.define_prefetch(cfg, microkernel(cpu), typical(rows) if is_slow else math.inf)
     row, channel = sch.get_loops("out")
     panel, block, lane = sch.split(channel, [None, tile.blocks, cpu.lanes])
     group, pixel = sch.split(row, [None, tile.pixels])
@@ -75,7 +78,7 @@ def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
     # A single row is bound by memory, so count what the weights cost to fetch.
     work = max(loops.planned_work(rows), tiles.FAR_COST) * math.prod(dense.weight_shape) / cpu.lanes
     if loops.extent(sch, panel) < cpu.cores and (is_open(rows) or rows % tile.pixels == 0):
-        group = loops.spread(sch, [panel, group], work)
+        group, prefetch = loops.spread(sch, [panel, group], work), False
     else:
         loops.spread(sch, [panel], work)
     hints.peel_tail(sch, group, rows, tile.pixels)
@@ -85,4 +88,6 @@ def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
         sch.unroll(pixel)
         sch.unroll(block)
     *tile_loops, depth = loops.place(sch, "dense", group)
-    tiles.schedule_tile(sch, microkernel(cpu), sch.get_sblock("dense"), tile_loops, [depth])
+    step = tiles.schedule_tile(sch, microkernel(cpu), sch.get_sblock("dense"), tile_loops, [depth])
+    if prefetch:
+        hints.prefetch(sch, hints.WEIGHTS, panel, step)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tvm_ext.hardware.cpus import Cpu
+from tvm_ext.hardware.cpus import FLOAT_BYTES, Cpu
 from tvm_ext.kernels.config import Config
 from tvm_ext.schedules.cpu import direct_tiling, loops, planning, tiles
 from tvm_ext.schedules.cpu.tiles import ceil_div
@@ -19,6 +19,8 @@ from tvm_ext.workloads import Conv2D
 _NEAR_TYPICAL = 1.3
 _MAX_PATCH_TILES = 64
 _SPILLED_SLOWDOWN = 1 / 3
+#: On a mesh, each row of a patch waits this long until the hardware's prefetcher follows it.
+_RUN_START_LINES = 10
 #: For the axis along which a lopsided kernel has one tap.
 _AS_IT_IS = Transform(1, 1)
 
@@ -88,16 +90,20 @@ class Planner:
         spans = zip(tiling.patch, axes, strict=True)
         halo = math.prod((n - 1) * each.outputs * each.stride + each.size for n, each in spans)
         inputs = in_blocks * halo * far / 2
+        if cpu.l3_cost and is_far(cpu, conv):
+            runs = tiling.patch[0] * axes[0].outputs * (in_blocks * axes[0].stride + blocks)
+            inputs += runs * _RUN_START_LINES * far
         scratch = positions * count * (in_blocks + tiling.tile.blocks) * cpu.vector_bytes
-        # A spectrum that has left L2 slows the products by a share that the tile hardly changes.
-        spills = 0 if scratch <= cpu.l2 * 0.6 else _SPILLED_SLOWDOWN * products
+        spills = _spill_cost(cpu, conv, scratch, products)
         distinct = math.prod(each.weights for each in axes)
         weights = distinct * depth * blocks
-        stay = weights * cpu.vector_bytes + scratch <= cpu.l2 * 0.8
+        filled = (weights * cpu.vector_bytes + scratch) / cpu.l2
+        # On a mesh, even the few weights that the image pushes out of L2 are missed.
+        lost = min(max(filled - 0.4, 0) / 0.6, 1) if cpu.l3_cost else filled > 0.8
         # The first pass over the weights finds them in memory. Later ones find them in the last
         # cache, unless they are too large for the part of it that a layer can count on.
         own_parts = ceil_div(tiling.parts, cpu.cores)
-        again = 0 if stay else (waves - own_parts) * weights
+        again = lost * (waves - own_parts) * weights
         evicted = weights * tiling.parts * cpu.vector_bytes > tiles.LAST_CACHE_IN_L2S * cpu.l2
         work = waves * (products + transforms + inputs + spills) + again * far / 3
         # Only a position that has weights of its own streams them.
@@ -151,6 +157,22 @@ class Planner:
         uses = count if weight_bytes / parts > cfg.hardware.l2 / 2 else count * patches
         prefetch = tiles.define_prefetch(cfg, microkernel(cfg.hardware), uses)
         return PatchTiling(Tile(min(tile.pixels, count), tile.blocks), patch, parts, prefetch)
+
+
+def is_far(cpu: Cpu, conv: Conv2D) -> bool:
+    """Whether the input is too large for the last cache."""
+    return typical(math.prod(conv.shape)) * FLOAT_BYTES > tiles.LAST_CACHE_IN_L2S * cpu.l2
+
+
+def _spill_cost(cpu: Cpu, conv: Conv2D, scratch: int, products: float) -> float:
+    """What a task loses if its spectra, of `scratch` bytes, leave L2."""
+    if scratch <= cpu.l2 * 0.6:
+        return 0
+    if cpu.lanes < 16:
+        return _SPILLED_SLOWDOWN * products  # The tile hardly changes that share.
+    # Each line feeds enough FMAs to hide most of its fetching, unless much input competes with it.
+    shown = 1 if is_far(cpu, conv) or conv.strides != (1, 1) else 1 / 3
+    return scratch / cpu.vector_bytes * tiles.far_cost(cpu) * shown
 
 
 def _part_counts(cpu: Cpu, conv: Conv2D, tile: Tile) -> list[int]:
