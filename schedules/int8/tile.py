@@ -92,7 +92,7 @@ class Sums:
         more = vectors.intrinsic(
             "expect.with.probability", "bool", 1, counter[0] < tirx.max(end, 1), *hot
         )
-        with code.as_long_as(more):
+        with code.repeating(more):
             yield code.let(counter[0])
             counter[0] = counter[0] + step
 

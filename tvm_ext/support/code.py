@@ -118,9 +118,6 @@ class Code:
     def repeating(self, condition: tirx.Expr) -> contextlib.AbstractContextManager[None]:
         return self._within(lambda body: tirx.While(condition, body))
 
-    def as_long_as(self, condition: tirx.Expr) -> contextlib.AbstractContextManager[None]:
-        return self._within(lambda body: tirx.While(condition, body))
-
     def held(self, size: Index) -> Index:
         """What follows from open sizes, worked out once. In indices, its formula slows TVM."""
         if isinstance(size, int):
