@@ -17,8 +17,10 @@ from tvm_ext.schedules.instruction_sets import microkernel
 from tvm_ext.support.sizes import is_open
 from tvm_ext.workloads import Conv2D
 
-#: With more of the rows or the columns of taps busy, the tests would cost what they save.
-_MOSTLY_BUSY = (0.96, 0.9)
+#: With more of an axis's taps busy than this, the tests would cost what they save.
+_MOSTLY_BUSY = 0.9
+#: The same for rows of taps over whole vectors of channels, where one test serves many steps.
+_NEARLY_ALL_BUSY = 0.96
 
 
 def _reach(conv: Conv2D, axis: int, pixels: int) -> tuple[int, int]:
@@ -27,12 +29,12 @@ def _reach(conv: Conv2D, axis: int, pixels: int) -> tuple[int, int]:
     return before - (pixels - 1) * conv.strides[axis], before + conv.shape[2 + axis]
 
 
-def _busy(conv: Conv2D, axis: int, pixels: int) -> float:
+def _busy(conv: Conv2D, axis: int, pixels: int, most: float = _MOSTLY_BUSY) -> float:
     firsts = np.arange(conv.out_shape[2 + axis]) // pixels * pixels * conv.strides[axis]
     places = np.add.outer(firsts, np.arange(conv.kernel[axis]) * conv.dilation[axis])
     low, end = _reach(conv, axis, pixels)
     share = float(np.mean((places >= low) & (places < end)))
-    return share if 0 < share < _MOSTLY_BUSY[axis] else 1
+    return share if 0 < share < most else 1
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,8 +42,10 @@ def summed(cpu: Cpu, conv: Conv2D, pixels: int) -> tuple[float, float]:
     """The shares of the rows and of the columns of taps that tiles of so many `pixels` sum."""
     if conv.kernel == (1, 1) or is_open(conv.shape[2:]):
         return 1, 1
-    # The assembly can cut only one of its loops short.
-    return _busy(conv, 0, 1), 1 if microkernel(cpu).pipeline else _busy(conv, 1, pixels)
+    if microkernel(cpu).pipeline:
+        return _busy(conv, 0, 1), 1  # The assembly can cut only one of its loops short.
+    most = _MOSTLY_BUSY if conv.weight_shape[1] % cpu.lanes else _NEARLY_ALL_BUSY
+    return _busy(conv, 0, 1, most), _busy(conv, 1, pixels)
 
 
 @functools.lru_cache(maxsize=1024)
