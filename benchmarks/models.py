@@ -80,7 +80,7 @@ def main() -> None:
             }
             for model, rounds in results.items()
         }
-        hardware = f"{args.threads} threads of a {targets.hardware(tvm_ext.target()).name} CPU"
+        hardware = f"{args.threads} threads on {targets.hardware(tvm_ext.target()).name}"
         caption = f"Speed beside ONNX Runtime's: untuned, float32, batch 1, {hardware}"
         with files.atomic_path(args.chart) as staged:
             staged.write_text(chart.svg(speeds, caption), "utf-8")
