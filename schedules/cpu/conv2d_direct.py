@@ -133,12 +133,21 @@ def split_row(sch: s_tir.Schedule, tile: Tile, name: str, block: LoopRV, row: Lo
     `block` is the stage's loop over one panel, and `row` its loop over rows.
     """
     *_, col, lane = sch.get_loops(name)
+    col = _in_tiles(sch, tile, [row], (block, col, lane))
+    loops.place(sch, tiles.sums_of(name), col)
+    return col
+
+
+def _in_tiles(
+    sch: s_tir.Schedule, tile: Tile, outer: list[LoopRV], inner: tuple[LoopRV, LoopRV, LoopRV]
+) -> LoopRV:
+    """Unroll `inner` (block, col, lane) by tiles, within `outer`. Returns the tiles' loop."""
+    block, col, lane = inner
     col, pixel = sch.split(col, [None, tile.pixels])
-    sch.reorder(row, col, block, pixel, lane)
+    sch.reorder(*outer, col, block, pixel, lane)
     sch.unroll(block)
     sch.unroll(pixel)
     sch.vectorize(lane)
-    loops.place(sch, tiles.sums_of(name), col)
     return col
 
 
@@ -212,11 +221,7 @@ def _split_totals(
 ) -> tuple[LoopRV, LoopRV]:
     """Run each slab of a panel over the whole band. Returns the loops over slabs and tiles."""
     _, block, row, col, lane, slab = loops.place(sch, "totals", panel)
-    col, pixel = sch.split(col, [None, tile.pixels])
-    sch.reorder(slab, row, col, block, pixel, lane)
-    sch.unroll(block)
-    sch.unroll(pixel)
-    sch.vectorize(lane)
+    col = _in_tiles(sch, tile, [slab, row], (block, col, lane))
     sch.decompose_reduction("totals", slab)
     loops.place(sch, tiles.sums_of(name), col)
     return slab, col

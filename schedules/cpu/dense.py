@@ -68,7 +68,7 @@ def compute(
 def schedule(cfg: Config, dense: Dense, sch: s_tir.Schedule) -> None:
     """Panels across the cores; each runs over every row while it is in cache."""
     tile, cpu, rows = choose(cfg, dense), cfg.hardware, _rows(dense)
-    # Elsewhere, and for few rows, the hardware's prefetcher keeps up.
+    # Unless memory is known to be slow and the rows are many, the hardware's prefetcher keeps up.
     is_slow = cpu.memory_cost is not None and typical(rows) > 2 * tile.pixels
     prefetch = tiles.define_prefetch(cfg, microkernel(cpu), typical(rows) if is_slow else math.inf)
     row, channel = sch.get_loops("out")

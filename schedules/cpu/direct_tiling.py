@@ -19,6 +19,7 @@ _START_COST = 100
 _PARTS_PER_CORE = 4
 #: Below this many terms in a sum, no panel crowds a cache.
 _LEAST_DEPTH_FOR_SLABS = 256
+#: Up to this many uses of each weight, fetching it is a part of a layer's time that shows.
 _FEW_USES = 400
 #: Adding one vector of a slab's sums to the totals.
 _TOTAL_COST = 2

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support import sweep
-from support.kernels import Case
+from support.kernels import Case, named
 
 import tvm_ext
 from tvm_ext import targets
@@ -20,10 +20,6 @@ AVX2, AVX512 = replace(PRESETS["avx2"], cores=2), replace(PRESETS["avx512"], cor
 
 def three_by_three(channels, side, **fields):
     return Conv2D((1, channels, side, side), channels, (3, 3), padding=(1, 1, 1, 1), **fields)
-
-
-def named(name, workload, target):
-    return next(each for each in registry.implementations(workload, target) if each.name == name)
 
 
 @pytest.mark.parametrize("blocks", [11, 37, 43, 128, 3 * 41])

@@ -10,7 +10,7 @@ import tvm_ext.strategies  # noqa: F401
 from support import relative_error
 from tvm_ext import targets
 from tvm_ext.codegen import objects
-from tvm_ext.kernels import layouts, lowering
+from tvm_ext.kernels import layouts, lowering, registry
 from tvm_ext.kernels.config import Config
 from tvm_ext.kernels.kernel import Kernel
 from tvm_ext.workloads import Chain, Conv2D, Dense, Pool2D, Relu, Resize, Softmax
@@ -156,6 +156,10 @@ def bound(implementation, workload):
     if implementation.name.endswith("_tf32"):
         return 2e-3
     return 1e-4 if "winograd" in implementation.name else 1e-5
+
+
+def named(name, workload, target):
+    return next(each for each in registry.implementations(workload, target) if each.name == name)
 
 
 class Case:
